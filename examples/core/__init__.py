@@ -1,0 +1,1 @@
+"""What the four training scripts share. README.md has a map of the modules."""

@@ -1,0 +1,37 @@
+"""What the device can do, and how much of it a run is using."""
+
+import resource
+import sys
+
+import torch
+
+from core import log
+from core.model import GPT
+
+# Dense 16-bit TFLOP/s, by a part of the device's name. The first match counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def usable_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        log.say("this GPU has no bfloat16: using float16")
+        return torch.float16
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((tflops * 1e12 for part, tflops in PEAK_TFLOPS.items() if part in name), None)
+
+
+def flops_per_token(model: GPT, length: int) -> int:
+    """Forward and backward: 6 for each weight that is multiplied, plus attention's two products."""
+    weights = model.count_parameters() - model.positions.weight.numel()
+    return 6 * weights + 12 * model.config.layers * model.config.width * length
+
+
+def peak_memory_mib(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) // 2**20
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident // (2**20 if sys.platform == "darwin" else 2**10)

@@ -1,0 +1,124 @@
+"""A training run that survives being stopped: when to resume, and when to save.
+
+- It resumes with --resume, or when this is a later attempt of the job that wrote the checkpoint.
+- Every node saves: at intervals, at the end, on TERM, and when it loses a peer.
+- Saving needs no other rank and is atomic, so a dead peer can neither block it nor cost the last good checkpoint.
+"""
+
+import glob
+import os
+import signal
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from core import checkpoint, log, termination
+from core.errors import UserError
+from core.trainer import Trainer
+
+RESCUE_SECONDS = 20
+
+
+class Run:
+    def __init__(
+        self, trainer: Trainer, args: Namespace, path: Path, vocabulary: str | list[str], *, numbered: bool = False
+    ) -> None:
+        """With `numbered`, checkpoints before the last are kept side by side, as `<path>_step<i>.pt`."""
+        self.trainer, self.world, self.args = trainer, trainer.world, args
+        self.path, self.vocabulary, self.numbered = path, vocabulary, numbered
+        self.history: list[dict[str, float]] = []  # the script's to fill; it is saved and restored
+        self._job = os.environ.get("SPIN_JOB_ID")
+        self._began = self.world.broadcast(time.time())
+        self._saved_step = 0
+
+        restarted = self._job is not None and int(os.environ.get("SPIN_ATTEMPT", 0)) > 0
+        if args.resume or restarted:
+            self._resume(job=None if args.resume else self._job)
+
+    @contextmanager
+    def until(self, last_step: int) -> Iterator[Iterator[int]]:
+        """Yield the steps that remain, counted from 1. The caller takes one optimiser step for each."""
+
+        def steps() -> Iterator[int]:
+            for step in range(self.trainer.steps_done + 1, last_step + 1):
+                yield step
+                if step == last_step:
+                    self._save_everywhere(self.path)
+                elif self.world.any(terminated.is_set()):  # all ranks stop at one step, whichever got the signal
+                    self._save_progress()
+                    raise SystemExit(termination.EXIT_CODE)
+                elif step % self.args.checkpoint_every == 0:
+                    self._save_everywhere(self._progress_path())
+
+        with termination.deferred(self._rescue) as terminated:
+            try:
+                yield steps()
+            except RuntimeError:  # which is how torch reports a lost peer
+                self._save_progress()
+                if terminated.is_set():
+                    raise SystemExit(termination.EXIT_CODE) from None
+                raise
+
+    def _resume(self, job: str | None) -> None:
+        earlier = self.path.parent.glob(f"{glob.escape(self.path.stem)}_step*.pt") if self.numbered else ()
+        path = checkpoint.share_newest(self.world, [self.path, *earlier], job)
+        if path is None:
+            log.say(f"no node has a checkpoint to resume at {self.path}: starting from the beginning")
+            return
+        with self.world.together():
+            saved = checkpoint.load(path)
+            self._require_same_model(saved, path)
+            self.trainer.load_state_dict(saved)
+        self.history, self._began, self._saved_step = saved["history"], saved["began"], saved["step"]
+        log.say(f"resumed from {path} at step {saved['step']}")
+
+    def _require_same_model(self, saved: checkpoint.Checkpoint, path: Path) -> None:
+        differences = [
+            f"{name} {saved['config'].get(name)} instead of {value}"
+            for name, value in asdict(self.trainer.model.config).items()
+            if name != "dropout" and saved["config"].get(name) != value
+        ]
+        if saved["vocabulary"] != self.vocabulary:
+            differences.append("another vocabulary")
+        if differences:
+            raise UserError(
+                f"{path} holds a different model: {', '.join(differences)}",
+                "Use the corpus and flags that it was trained with, or start over without --resume",
+            )
+
+    def _progress_path(self) -> Path:
+        return self.path.with_stem(f"{self.path.stem}_step{self.trainer.steps_done}") if self.numbered else self.path
+
+    def _save_everywhere(self, path: Path) -> None:
+        with self.world.together():
+            self._save(path)
+
+    def _save_progress(self) -> None:
+        with self.trainer.update_lock:
+            if self.trainer.steps_done > self._saved_step:
+                self._save(self._progress_path())
+
+    def _rescue(self) -> None:
+        """Runs on the signal's thread, while the main one is stuck."""
+        with self.trainer.update_lock:
+            signal.alarm(RESCUE_SECONDS)  # a GPU stuck in a collective may never hand over its tensors
+            self._save_progress()
+
+    def _save(self, path: Path) -> None:
+        if not self.world.leads_node:
+            return
+        with self.trainer.update_lock:
+            contents = self.trainer.state_dict() | {
+                "config": asdict(self.trainer.model.config),
+                "vocabulary": self.vocabulary,
+                "options": {name: str(v) if isinstance(v, Path) else v for name, v in vars(self.args).items()},
+                "history": self.history,
+                "job": self._job,
+                "began": self._began,
+            }
+            checkpoint.save(path, contents)
+            self._saved_step = self.trainer.steps_done
+            log.note(f"saved {path} at step {self._saved_step}")

@@ -1,0 +1,11 @@
+"""The learning rate at each step."""
+
+import math
+
+
+def warmup_cosine(step: int, *, peak: float, floor: float, warmup: int, total: int) -> float:
+    """Rise in a line to `peak` at step `warmup`, then fall along a cosine to `floor` at `total`. Steps count from 1."""
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - warmup) / (total - warmup)
+    return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
