@@ -1,0 +1,115 @@
+"""YAML files to trees of `Value`. Import this module late: it loads PyYAML.
+
+The tree is built from parser events, not by PyYAML's constructors, which would guess at types, drop duplicate keys
+in silence and recurse without bound.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from spin.config.text import read_text
+from spin.config.value import Value
+from spin.errors import UsageError
+
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # counted as if every alias were written out
+
+_QUOTE_IT = "Put the value in quotes."
+_HINTS = (  # (what a line that does not parse looks like, the cure)
+    (r"^ *\t", "Indent with spaces: YAML does not allow tabs."),
+    (r"[\[{].*[\w.:-]\[[\d, -]+\]", 'Inside [...] or {...} a range needs quotes: ["gpu[0-3]"].'),
+    (r"\[[\da-fA-F.]*:[^\]]*\]:\d", 'An IPv6 address in brackets needs quotes: "[::1]:2222".'),
+    (r"[\u00a0\u2000-\u200b\u3000]", "The line holds a no-break or other unusual space; retype it."),
+    (r"^[^:]*: +([@`%*&{\[]|[^{]*: )", _QUOTE_IT),
+)
+
+
+def read_document(path: Path) -> Value:
+    text = read_text(path)
+    try:
+        return _TreeBuilder(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
+        raise UsageError(f"{path}:{line}: control character U+{error.character:04X}", "Remove it.") from None
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageError:
+    lines = text.split("\n")
+    number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    fallback = "Check the indentation, quotes and brackets."
+    if error.context_mark and error.context_mark.line < number:
+        fallback = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."
+    hint = next((cure for looks, cure in _HINTS if re.search(looks, lines[number][:200])), fallback)
+    return UsageError(f"{path}:{number + 1}: not valid YAML: {error.problem}", hint)
+
+
+class _TreeBuilder:
+    def __init__(self, path: Path, events: Iterator[Any]) -> None:
+        self._path = path
+        self._events = events
+        self._anchors: dict[str, tuple[Value, int]] = {}  # with the number of values that each stands for
+        self._count = 0
+
+    def document(self) -> Value:
+        root = Value(None, self._path, 1)
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                value = self._value(event, depth=0)
+                if value.content is None:
+                    continue
+                if root.content is not None:
+                    raise value.error("a second YAML document starts here", "Remove the `---` above it.")
+                root = value
+        return root
+
+    def _value(self, event: Any, depth: int) -> Value:
+        value = Value(None, self._path, event.start_mark.line + 1)
+        count_before = self._count
+        self._count += 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise value.error(f"*{event.anchor} refers to no earlier anchor", _QUOTE_IT)
+            original, size = self._anchors[event.anchor]
+            value.content = original.content
+            self._count += size
+        elif event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise value.error(f"YAML tags such as {event.tag!r} have no meaning here", _QUOTE_IT)
+        elif depth > MAX_DEPTH:
+            raise value.error(f"nested more than {MAX_DEPTH} levels deep")
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value.content = list(self._children(depth))
+        elif isinstance(event, yaml.MappingStartEvent):
+            value.content = self._mapping(depth)
+        elif event.value or event.style:
+            value.content = event.value
+        if self._count > MAX_VALUES:
+            raise value.error(f"the file expands to more than {MAX_VALUES:,} values", "Use fewer aliases.")
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self._anchors[event.anchor] = value, self._count - count_before
+        return value
+
+    def _children(self, depth: int) -> Iterator[Value]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._value(event, depth + 1)
+
+    def _mapping(self, depth: int) -> dict[str, Value]:
+        pairs: dict[str, Value] = {}
+        children = self._children(depth)
+        for key in children:
+            name, value = key.text(), next(children)
+            if name in pairs:
+                raise key.error(f"{name!r} is already set on line {pairs[name].key_line}", "Keep one of the two.")
+            value.key_line = key.line
+            pairs[name] = value
+        if merged := pairs.pop("<<", None):
+            for base in merged.items():
+                pairs = base.mapping() | pairs
+        return pairs

@@ -1,0 +1,104 @@
+"""The keys of a set, and how each is read. A new key is a row in `KEYS` and a field of `SetConfig`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spin.config import scalars
+from spin.config.hosts import parse_jump
+from spin.config.model import SetConfig
+from spin.config.nodes import name_nodes, read_hostfile, read_nodes
+from spin.config.spelling import suggest
+from spin.config.value import Value
+
+TRANSPORTS = ("openssh", "asyncssh", "local")
+
+Settings = dict[str, Any]  # what the readers return, by key
+
+
+class Key(NamedTuple):
+    read: Callable[[Value], object]
+    top_level: bool = False  # may also stand at the top of spin.yaml, as a default for every set
+
+
+def _transport(value: Value) -> str:
+    if (name := value.text()) not in TRANSPORTS:
+        raise value.error(f"unknown transport {name!r}", suggest(name, TRANSPORTS))
+    return name
+
+
+def _program(value: Value) -> str:
+    program = value.text()
+    if not program.strip() or program.startswith("-") or not program.isprintable():
+        raise value.error(f"{program!r} does not name a program", "Give a name or a path, like /usr/bin/python3.")
+    return program
+
+
+def _shell_text(value: Value) -> str | None:
+    """Left empty in a set, it switches the top-level one off."""
+    return None if value.content is None else value.text() or None
+
+
+def _env(value: Value) -> dict[str, str]:
+    env = {}
+    for name, setting in value.mapping().items():
+        Value(name, setting.file, setting.key_line).parse(scalars.check_env_name)
+        if setting.content is None:  # most often the tail of `{A: x,y}`
+            raise setting.key_error(f"{name} has no value", 'Quote a value that holds a comma; write "" for none.')
+        env[name] = setting.text()
+    return env
+
+
+def _shared(value: Value) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.parse(scalars.parse_project_path) for item in value.items()))
+
+
+def _at_least(minimum: str, parser: Callable[[str], float]) -> Callable[[Value], float]:
+    def read(value: Value) -> float:
+        if (amount := value.parse(parser)) < parser(minimum):
+            raise value.error(f"{value.text()!r} is too small", f"The minimum is {minimum}.")
+        return amount
+
+    return read
+
+
+KEYS = {
+    "nodes": Key(read_nodes),
+    "hostfile": Key(read_hostfile),
+    "spares": Key(read_nodes),
+    "transport": Key(_transport),
+    "identity": Key(lambda value: str(value.path())),
+    "jump": Key(lambda value: value.parse(parse_jump)),
+    "python": Key(_program),
+    "workdir": Key(lambda value: value.parse(scalars.parse_workdir)),
+    "peer_ports": Key(lambda value: value.parse(scalars.parse_port_range)),
+    "activate": Key(_shell_text, top_level=True),
+    "env": Key(_env, top_level=True),
+    "shared": Key(_shared, top_level=True),
+    "on_end": Key(_shell_text, top_level=True),
+    "lost_after": Key(_at_least("1s", scalars.parse_duration), top_level=True),
+    "log_limit": Key(_at_least("64KB", scalars.parse_size), top_level=True),
+}
+
+
+def read_settings(fields: Mapping[str, Value]) -> Settings:
+    return {key: KEYS[key].read(value) for key, value in fields.items()}
+
+
+def build_set(name: str, definition: Value, defaults: Settings, source: Path | None) -> SetConfig:
+    """The set's own keys, laid over the defaults. Mappings are merged key by key."""
+    fields = definition.mapping(known=KEYS)
+    if "nodes" in fields and "hostfile" in fields:
+        raise fields["hostfile"].key_error(f"set {name!r} has both `nodes` and `hostfile`", "Keep one of the two.")
+    settings = dict(defaults)
+    for key, own in read_settings(fields).items():
+        settings[key] = settings.get(key, {}) | own if isinstance(own, dict) else own
+
+    members = settings.pop("nodes", [])
+    members = settings.pop("hostfile", members)
+    if not members:
+        raise definition.key_error(f"set {name!r} has no nodes", "List them under `nodes`, or name a `hostfile`.")
+    nodes = name_nodes(members + settings.pop("spares", []))
+    return SetConfig(name, nodes[: len(members)], nodes[len(members) :], source=source, **settings)
