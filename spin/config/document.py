@@ -25,7 +25,7 @@ _HINTS = (  # (what a line that does not parse looks like, the cure)
     (r"^ *\t", "Indent with spaces: YAML does not allow tabs."),
     (r"[\[{].*[\w.:-]\[[\d, -]+\]", 'Inside [...] or {...} a range needs quotes: ["gpu[0-3]"].'),
     (r"\[[\da-fA-F.]*:[^\]]*\]:\d", 'An IPv6 address in brackets needs quotes: "[::1]:2222".'),
-    (r"[\u00a0\u2000-\u200b\u3000]", "The line holds a no-break or other unusual space; retype it."),
+    (r"^```", "Remove the Markdown fence."),
     (r"^[^:]*: +([@`%*&{\[]|[^{]*: )", _QUOTE_IT),
 )
 
@@ -44,6 +44,11 @@ def read_document(path: Path) -> Value:
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageError:
     lines = text.split("\n")
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    for earlier, line in enumerate(lines[: number + 1], 1):  # the parser stumbles only some lines later
+        if re.match(r"[ \w:-]*[\u00a0\u2000-\u200b\u3000]", line):
+            return UsageError(
+                f"{path}:{earlier}: YAML does not take a no-break or wide space for a space", "Retype it."
+            )
     fallback = "Check the indentation, quotes and brackets."
     if error.context_mark and error.context_mark.line < number:
         fallback = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."

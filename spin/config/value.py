@@ -34,7 +34,7 @@ class Value:
 
     def text(self) -> str:
         if self.content is None:
-            raise self.error("a value is missing", 'Write "" if it is meant to be empty.')
+            raise self.error("a value is missing", "Give one, or remove the line.")
         if not isinstance(self.content, str):
             raise self.error(f"expected text, found {self._shape()}", "Put it in quotes if it is meant as text.")
         if "\0" in self.content:

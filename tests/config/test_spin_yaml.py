@@ -117,6 +117,8 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
         (SET + "---\nproject: p", 5, "second YAML document"),
         (SET.encode() + b"# caf\xe9", 4, "not UTF-8"),
         ("sets:\n\ts: {}", 2, "tabs"),
+        ("project:\xa0p\n# note\n" + SET, 1, "no-break"),
+        (f"```yaml\n{SET}```", 1, "Markdown fence"),
         ("sets:\n  s:\n    nodes: [gpu[0-3]]", 3, "a range needs quotes"),
         ("sets:\n  s:\n    nodes:\n      - [::1]:22\n", 4, "IPv6 address in brackets needs quotes"),
         ("sets:\n  s:\n", 2, "has no nodes"),
