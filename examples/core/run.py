@@ -31,7 +31,7 @@ class Run:
         self.path, self.vocabulary, self.numbered = path, vocabulary, numbered
         self.history: list[dict[str, float]] = []  # the script's to fill; it is saved and restored
         self._job = os.environ.get("SPIN_JOB_ID")
-        self._began = self.world.broadcast(time.time())
+        self.began = self.world.broadcast(time.time())
         self._saved_step = 0
 
         restarted = self._job is not None and int(os.environ.get("SPIN_ATTEMPT", 0)) > 0
@@ -72,7 +72,7 @@ class Run:
             saved = checkpoint.load(path)
             self._require_same_model(saved, path)
             self.trainer.load_state_dict(saved)
-        self.history, self._began, self._saved_step = saved["history"], saved["began"], saved["step"]
+        self.history, self.began, self._saved_step = saved["history"], saved["began"], saved["step"]
         log.say(f"resumed from {path} at step {saved['step']}")
 
     def _require_same_model(self, saved: checkpoint.Checkpoint, path: Path) -> None:
@@ -117,7 +117,7 @@ class Run:
                 "options": {name: str(v) if isinstance(v, Path) else v for name, v in vars(self.args).items()},
                 "history": self.history,
                 "job": self._job,
-                "began": self._began,
+                "began": self.began,
             }
             checkpoint.save(path, contents)
             self._saved_step = self.trainer.steps_done

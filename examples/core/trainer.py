@@ -90,7 +90,10 @@ class Trainer:
 
     def _clip(self) -> float:
         self._scaler.unscale_(self.optimizer)
-        norm = get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        if self.world.device.type == "cpu":  # its norm loses digits over millions of elements, so go row by row
+            gradients = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
+        norm = get_total_norm(gradients)
         if self.recipe.grad_clip:
             clip_grads_with_norm_(self.model.parameters(), self.recipe.grad_clip, norm)
         return norm.item()

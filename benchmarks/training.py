@@ -1,0 +1,127 @@
+"""Training speed of the examples' core against Hugging Face's GPT2LMHeadModel with default AdamW, on the CPU.
+
+Both train the same shape in float32, without dropout, on the same batch. Their steps alternate, so that other load on
+the machine falls on both alike, and the medians are compared. Run it as `python -m benchmarks.training`.
+"""
+
+import argparse
+import io
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))  # a folder of scripts, not an installed package
+
+from core.batches import Batch
+from core.model import GPT, GPTConfig
+from core.trainer import Recipe, Trainer
+from core.world import World
+
+TARGET = 1.1
+LEARNING_RATE = 1e-4
+WARM_UP_STEPS = 2
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    layers: int
+    heads: int
+    width: int
+    batch: int
+    length: int
+    timed_steps: int
+
+
+SHAPES = {
+    "nanogpt-cpu": Shape(vocab_size=65, layers=4, heads=4, width=128, batch=12, length=64, timed_steps=100),
+    "bpe": Shape(vocab_size=16384, layers=6, heads=8, width=480, batch=1, length=1024, timed_steps=9),
+    "gpt2-124m": Shape(vocab_size=50257, layers=12, heads=12, width=768, batch=4, length=64, timed_steps=9),
+}
+
+
+def our_step(shape: Shape, batch: Batch) -> Step:
+    config = GPTConfig(
+        vocab_size=shape.vocab_size,
+        context=shape.length,
+        width=shape.width,
+        heads=shape.heads,
+        layers=shape.layers,
+        feed_forward=4 * shape.width,
+        bias=True,  # biases and the tanh make it GPT-2's architecture exactly
+        tanh_gelu=True,
+    )
+    with redirect_stdout(io.StringIO()):
+        trainer = Trainer(World(), GPT(config), Recipe(weight_decay=0.01))
+    return lambda: trainer.step(batch, LEARNING_RATE)
+
+
+def their_step(shape: Shape, batch: Batch) -> Step:
+    config = transformers.GPT2Config(
+        vocab_size=shape.vocab_size,
+        n_positions=shape.length,
+        n_embd=shape.width,
+        n_head=shape.heads,
+        n_layer=shape.layers,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+        use_cache=False,
+    )
+    model: torch.nn.Module = transformers.GPT2LMHeadModel(config)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=LEARNING_RATE)
+
+    def step() -> None:
+        model(batch[0], labels=batch[0]).loss.backward()  # it shifts the labels itself
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(shape: Shape) -> tuple[float, float]:
+    """Our tokens per second, and theirs."""
+    rows = torch.randint(shape.vocab_size, (shape.batch, shape.length + 1), generator=torch.Generator().manual_seed(0))
+    batch = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+    seconds: dict[Step, list[float]] = {our_step(shape, batch): [], their_step(shape, batch): []}
+    for _ in range(WARM_UP_STEPS + shape.timed_steps):
+        for step, times in seconds.items():
+            started = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - started)
+    ours, theirs = (batch[0].numel() / statistics.median(times[WARM_UP_STEPS:]) for times in seconds.values())
+    return ours, theirs
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="measure only this; may be repeated")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    transformers.logging.set_verbosity_error()
+
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{versions}, {args.threads} thread(s), load average {os.getloadavg()[0]:.1f}")
+    print(f"{'shape':<12}{'ours tok/s':>12}{'theirs tok/s':>14}{'ratio':>8}")
+    missed = False
+    for name in args.shape or SHAPES:
+        ours, theirs = measure(SHAPES[name])
+        verdict = "" if ours >= TARGET * theirs else f"  below the target of {TARGET}"
+        missed |= bool(verdict)
+        print(f"{name:<12}{ours:>12.0f}{theirs:>14.0f}{ours / theirs:>8.2f}{verdict}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
