@@ -6,6 +6,7 @@ the machine falls on both alike, and the medians are compared. Run it as `python
 
 import argparse
 import io
+import logging
 import os
 import statistics
 import sys
@@ -109,7 +110,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    transformers.logging.set_verbosity_error()
+    logging.getLogger("transformers").setLevel(logging.ERROR)
 
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{versions}, {args.threads} thread(s), load average {os.getloadavg()[0]:.1f}")

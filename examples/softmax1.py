@@ -35,8 +35,8 @@ ARMS = {"softmax": OUT / "softmax.pt", "softmax1": OUT / "softmax1.pt"}
 PRESETS: cli.Presets = {
     "full": {},
     "tiny": {
-        "layers": 2, "heads": 4, "width": 64, "context": 32, "dropout": 0.0, "batch_size": 8, "steps": 150,
-        "learning_rate": 6e-3, "warmup_steps": 10, "eval_every": 50, "eval_batches": 8, "checkpoint_every": 50,
+        "layers": 2, "heads": 4, "width": 64, "context": 32, "dropout": 0.0, "batch_size": 4, "steps": 400,
+        "learning_rate": 3e-3, "warmup_steps": 20, "eval_every": 50, "eval_batches": 16, "checkpoint_every": 100,
         "dtype": "float32",
     },
 }

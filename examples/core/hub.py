@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from core.errors import UserError
 
@@ -16,7 +16,10 @@ def fetch(model: str, name: str) -> Path:
             raise UserError(f"{path} is missing", f"Copy it from {GPT2}")
         return path
     try:
-        return Path(hf_hub_download(model, name))  # locks, checks and caches by itself
+        cached = try_to_load_from_cache(
+            model, name
+        )  # asked first, since a node that is offline retries for a long time
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model, name))
     except Exception as error:  # the library passes on its HTTP client's errors, and has changed clients
         raise UserError(
             f"cannot fetch {name} of {model} ({type(error).__name__})",

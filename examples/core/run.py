@@ -45,13 +45,12 @@ class Run:
         def steps() -> Iterator[int]:
             for step in range(self.trainer.steps_done + 1, last_step + 1):
                 yield step
-                if step == last_step:
-                    self._save_everywhere(self.path)
-                elif self.world.any(terminated.is_set()):  # all ranks stop at one step, whichever got the signal
+                if step == last_step or step % self.args.checkpoint_every == 0:
+                    with self.world.together():
+                        self._save(self.path if step == last_step else self._progress_path())
+                if self.world.any(terminated.is_set()):  # all ranks stop at one step, whichever got the signal
                     self._save_progress()
                     raise SystemExit(termination.EXIT_CODE)
-                elif step % self.args.checkpoint_every == 0:
-                    self._save_everywhere(self._progress_path())
 
         with termination.deferred(self._rescue) as terminated:
             try:
@@ -91,10 +90,6 @@ class Run:
 
     def _progress_path(self) -> Path:
         return self.path.with_stem(f"{self.path.stem}_step{self.trainer.steps_done}") if self.numbered else self.path
-
-    def _save_everywhere(self, path: Path) -> None:
-        with self.world.together():
-            self._save(path)
 
     def _save_progress(self) -> None:
         with self.trainer.update_lock:

@@ -57,7 +57,8 @@ class Trainer:
         self._loss: Callable[..., torch.Tensor] = self._ddp or model
         if recipe.compile:
             self._loss = torch.compile(self._loss)
-        log.metrics(parameters=model.count_parameters(), ranks=world.size, device=world.device.type, dtype=recipe.dtype)
+        dtype = str(self._dtype).removeprefix("torch.")
+        log.metrics(parameters=model.count_parameters(), ranks=world.size, device=world.device.type, dtype=dtype)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         """Train on this rank's slice of one global batch."""

@@ -1,0 +1,91 @@
+"""The model, and one step of training it."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from core import hardware
+from core.model import GPT, GPTConfig, attend
+from core.sampling import generate
+from core.schedule import warmup_cosine
+from core.trainer import Recipe, Trainer
+from core.world import World
+
+CONFIG = GPTConfig(vocab_size=11, context=8, width=16, heads=2, layers=2, feed_forward=32)
+ROWS = torch.randint(11, (4, 9), generator=torch.Generator().manual_seed(0))
+BATCH = ROWS[:, :-1], ROWS[:, 1:]
+
+
+def plain_attention(q, k, v, extra_in_denominator):
+    weights = (q @ k.mT / math.sqrt(q.size(-1))).exp().tril()
+    return weights / (extra_in_denominator + weights.sum(-1, keepdim=True)) @ v
+
+
+@pytest.mark.parametrize("softmax1", [False, True])
+@pytest.mark.parametrize("length", [1, 7])
+def test_attention_matches_its_plain_formula_with_gradients(softmax1, length):
+    *inputs, upstream = torch.randn(4, 2, 3, length, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    fused, plain = attend(*inputs, softmax1=softmax1), plain_attention(*inputs, int(softmax1))
+
+    torch.testing.assert_close(fused, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (fused, plain)))
+
+
+@pytest.mark.parametrize("softmax1", [False, True])
+def test_a_token_sees_itself_and_nothing_later(softmax1):
+    model, changed = GPT(replace(CONFIG, softmax1=softmax1)), BATCH[0].clone()
+    changed[:, 5] = (changed[:, 5] + 1) % 11
+    differs = (model.features(BATCH[0]) != model.features(changed)).any(dim=(0, 2))
+    assert differs.tolist() == [False] * 5 + [True] * 3
+
+
+def test_initial_weights_have_gpt2s_scales():
+    model = GPT(replace(CONFIG, width=128, layers=8))
+    assert model.blocks[0].attention.qkv.weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert model.blocks[0].attention.out.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
+
+
+def test_sampling_never_draws_a_padding_id():
+    model = GPT(CONFIG)
+    assert model.tokens.num_embeddings == 64
+    assert set(generate(model, [0], 200, temperature=1.0, top_k=200, seed=0)) == set(range(11))
+
+
+def test_top_k_of_one_is_greedy():
+    model = GPT(CONFIG)
+    likeliest = model.logits(model.features(torch.tensor([[3, 4]])))[0, -1].argmax().item()
+    assert generate(model, [3, 4], 1, temperature=100.0, top_k=1, seed=0) == [likeliest]
+
+
+def test_micro_batches_add_up_to_the_whole_batch():
+    whole, parts = (Trainer(World(), GPT(CONFIG), Recipe(micro_batches=n)).step(BATCH, 1e-3) for n in (1, 4))
+    assert (parts.loss, parts.grad_norm) == pytest.approx((whole.loss, whole.grad_norm), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("grad_clip", [0.0, 0.01])
+def test_the_optimiser_gets_unscaled_and_clipped_gradients(dtype, grad_clip):
+    trainer = Trainer(World(), GPT(CONFIG), Recipe(dtype=dtype, grad_clip=grad_clip))
+    norm = trainer.step(BATCH, 1e-3).grad_norm
+    assert norm == pytest.approx(Trainer(World(), GPT(CONFIG), Recipe()).step(BATCH, 1e-3).grad_norm, rel=0.05)
+
+    first_moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+    assert first_moments.norm().item() == pytest.approx(0.1 * (grad_clip or norm), rel=1e-3)  # 1 - beta1 of them
+
+
+def test_the_schedule_starts_above_zero_peaks_and_ends_on_the_floor():
+    rates = [warmup_cosine(step, peak=1.0, floor=0.1, warmup=4, total=14) for step in (1, 4, 9, 14)]
+    assert rates == pytest.approx([0.25, 1.0, 0.55, 0.1])
+
+
+def test_flops_per_token_agree_with_torchs_own_count():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = GPT(replace(CONFIG, vocab_size=64, width=64))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*BATCH).backward()
+    assert hardware.flops_per_token(model, 8) == pytest.approx(counter.get_total_flops() / 32, rel=0.01)
