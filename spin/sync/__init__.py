@@ -1,0 +1,1 @@
+"""Moving files: from the project to the nodes, between nodes, and back."""

@@ -1,0 +1,154 @@
+"""One attempt's processes on this node: started, logged, and ended to the last."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import subprocess
+import threading
+import time
+from typing import Callable
+
+from .. import processes
+from ..channel import in_background
+from .diagnosis import diagnose
+from .environment import Command
+from .log import LogWriter
+from .model import Outcome, outcome
+
+_F_SETPIPE_SZ = 1031
+_LAST_WORDS = 5.0  # seconds before a halt in which a traceback is taken for a fault, rather than one that was caught
+
+
+class Attempt:
+    def __init__(self, log: LogWriter, marker: str) -> None:
+        self.log = log
+        self.last_output = time.monotonic()
+        self.exit_code: int | None = None
+        self._marker = marker
+        self._halted_by: str | None = None
+        self._done = threading.Event()
+        self._exited_at = self._last_oom_kill = float("-inf")
+        self._oom_kills = _count_oom_kills()
+        self._reaper: threading.Thread | None = None
+        self._cleared = False
+        self._draining = False
+        self._reading, self._writing = os.pipe()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._reading, _F_SETPIPE_SZ, 1 << 20)  # rides out a slow disk
+        self._pump = in_background(self._copy_output)
+
+    def start(self, command: Command) -> None:
+        for name, (soft, hard) in command.shell.limits.items():  # as `activate` left them; the command inherits them
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(getattr(resource, name), (soft, hard))
+        if command.shell.umask is not None:
+            os.umask(command.shell.umask)
+        child = subprocess.Popen(
+            command.argv,
+            executable=command.program,
+            env=command.shell.env,
+            cwd=command.shell.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._writing,
+            stderr=self._writing,
+            start_new_session=True,
+        )
+        self._reaper = in_background(self._reap, child)
+
+    def say(self, text: str) -> None:
+        os.write(self._writing, f"spin: {text}\n".encode(errors="replace"))
+
+    def halt(self, reason: str) -> None:
+        self._halted_by = self._halted_by or reason
+        self._done.set()
+
+    def wait(self, timeout: float | None = None) -> str | None:
+        """Wait for the command to exit, or for a halt, whose reason is returned."""
+        self._done.wait(timeout)
+        return self._halted_by if self.exit_code is None else None
+
+    def watch_memory(self) -> None:
+        count = _count_oom_kills()
+        if count > self._oom_kills:
+            self._oom_kills, self._last_oom_kill = count, time.monotonic()
+
+    def end(self, kill_at: Callable[[], float]) -> None:
+        """End every process, and store what is left of the output."""
+        processes.end(self._marker, kill_at, os.getpid())
+        if self._reaper:
+            self._reaper.join(timeout=5)  # it returns at once, unless a child is beyond our signals
+        self._cleared = True  # EOF may never come: the pipe can be handed to a process outside the job
+        os.close(self._writing)
+        self._pump.join()
+        os.close(self._reading)
+        self.log.close()
+
+    def own_outcome(self, grace: float) -> tuple[Outcome, float]:
+        """How the command ended by itself, and when the trouble began."""
+        self._await_output()
+        self.watch_memory()
+        # torchrun reports a killed worker only once its other workers are gone, which may take the whole grace.
+        oom_killed = self._exited_at - self._last_oom_kill < grace + _LAST_WORDS
+        recent = self.log.recent()
+        fault = diagnose(_text(recent), self.exit_code, oom_killed)
+        when = self._exited_at
+        if fault and fault["detail"] in ("exception", "cuda-oom"):
+            message = fault["message"][:60].encode()
+            when = next((at for at, data in reversed(recent) if message in data), when)
+        return outcome(self.exit_code, None, fault), when
+
+    def halted_outcome(self, reason: str) -> Outcome:
+        """Call this before signalling: what is printed afterwards is Spin's doing."""
+        self._await_output()
+        self.watch_memory()
+        since = time.monotonic() - _LAST_WORDS
+        recent = [(at, data) for at, data in self.log.recent() if at >= since]
+        return outcome(None, reason, diagnose(_text(recent), None, self._last_oom_kill >= since))
+
+    def _await_output(self) -> None:
+        """Let the pump catch up, but not for long: another process may be flooding the pipe."""
+        deadline = time.monotonic() + 0.2
+        while (select.select([self._reading], [], [], 0)[0] or self._draining) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _copy_output(self) -> None:
+        while True:
+            cleared = self._cleared
+            if not select.select([self._reading], [], [], 0 if cleared else 1.0)[0]:
+                if cleared:
+                    return
+                continue
+            self._draining = True
+            data = os.read(self._reading, 1 << 20)
+            if not data:
+                return
+            self.last_output = time.monotonic()
+            self.log.write(data)
+            self._draining = False
+            if len(data) < 4096 and not cleared:
+                time.sleep(0.002)  # a job that prints line by line then costs one write for many
+
+    def _reap(self, child: subprocess.Popen[bytes]) -> None:
+        """Collect the command, and the orphans that this process adopts, until there is no child left."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, 0)
+                if pid == child.pid:
+                    child.returncode = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                    self._exited_at = time.monotonic()
+                    self.exit_code = processes.exit_code(child.returncode)
+                    self._done.set()
+
+
+def _text(pieces: list[tuple[float, bytes]]) -> str:
+    return b"".join(data for _, data in pieces)[-(256 << 10) :].decode(errors="replace")
+
+
+def _count_oom_kills() -> int:
+    with contextlib.suppress(OSError, ValueError, IndexError), open("/proc/vmstat", "rb") as file:
+        return int(file.read().partition(b"\noom_kill ")[2].split(None, 1)[0])
+    return 0

@@ -1,0 +1,122 @@
+"""What went wrong on one node, read from its exit code and the end of its output."""
+
+from __future__ import annotations
+
+import re
+import signal
+from typing import Iterator
+
+from .model import Fault, fault
+
+_COLLATERAL = (
+    "Connection closed by peer|Connection reset by peer|Timed out waiting|Failed to recv|Failed to send|ncclRemoteError"
+    "|Connection closed by remote peer|Watchdog caught collective operation timeout|SignalException"
+    "|DistNetworkError|DistStoreError|RendezvousConnectionError|RendezvousClosedError|Broken pipe"
+)
+_CUDA_OOM = r"CUDA out of memory|torch\.(cuda\.)?OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+_LAUNCHERS_OWN = "ChildFailedError|SignalException"
+_FIRST_FAILED_WORKER = r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
+_SUMMARISED_WORKER = r"rank +: (\d+) \(local_rank: (\d+)\)\n +exitcode +: (-?\d+)"
+_WORKER_PREFIX = r"\[rank(\d+)\]: ?"
+_TORCHRUN_LOG = r"[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/"
+_SHOWN_LINES = 12
+_NEAR_THE_END = 20  # lines; an earlier traceback was caught, and the program went on
+
+
+def diagnose(output: str, exit_code: int | None, oom_killed: bool) -> Fault | None:
+    """`exit_code` is None if Spin halted the command; then `output` is what it had printed just before.
+
+    `oom_killed` says whether the kernel has lately killed anything for memory.
+    """
+    if exit_code == 0:
+        return None
+    lines = [
+        line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[0-9;]*m", "", output).replace("\r\n", "\n").split("\n")
+    ]
+    worker, worker_code = _failed_worker(output)
+    if worker_code is not None:  # what follows is torchrun's account, which blames its own node whatever happened
+        lines = lines[: max(at for at, line in enumerate(lines) if re.search(_FIRST_FAILED_WORKER, line))]
+    lines = [line for line in lines if line.strip() and not re.match(_TORCHRUN_LOG, line)]
+    last_lines = [line[:500] for line in lines[-_SHOWN_LINES:]]
+    number = _signal_number(exit_code, worker_code)
+    exceptions = sorted(_exceptions(lines), key=lambda found: found["collateral"])
+
+    if number and number != signal.SIGABRT and (worker_code is None or not exceptions or exceptions[0]["collateral"]):
+        found = _killed(number, oom_killed)
+    elif exceptions:
+        found = exceptions[0]
+    elif number:
+        found = _killed(number, oom_killed)
+        found["collateral"] = bool(re.search(_COLLATERAL, "\n".join(lines[-60:])))  # how NCCL's watchdog ends
+    elif worker_code is not None or exit_code is not None:
+        found = fault("exit", "exit", f"exited with code {exit_code if worker_code is None else worker_code}")
+        found["collateral"] = bool(re.search(_COLLATERAL, "\n".join(lines[-3:])))
+    else:
+        return None
+    found["lines"] = found["lines"] or last_lines
+    if found["worker"] in (None, worker) or worker is None:
+        found["worker_exit_code"] = worker_code
+    else:
+        found["worker_exit_code"] = 1  # its own exception, though torchrun noticed a sibling first
+    if found["worker"] is None:
+        found["worker"] = worker
+    return found
+
+
+def _failed_worker(output: str) -> tuple[int | None, int | None]:
+    """The rank and exit code of the worker that torchrun saw fail. The rank is None until its summary is out."""
+    noticed = re.findall(_FIRST_FAILED_WORKER, output)
+    if not noticed:
+        return None, None
+    code, local_rank = noticed[-1]
+    workers = re.findall(_SUMMARISED_WORKER, output)
+    # A sibling can die of the lost connection before torchrun looks. TERM, and KILL after it, are torchrun's own doing.
+    forced = "forcefully exiting" in output
+    for rank, _, other in workers:
+        if int(code) > 0 and int(other) < 0 and -int(other) != signal.SIGTERM and not forced:
+            return int(rank), int(other)
+    return next((int(rank) for rank, local, _ in workers if local == local_rank), None), int(code)
+
+
+def _signal_number(exit_code: int | None, worker_code: int | None) -> int | None:
+    if worker_code is not None:
+        return -worker_code if worker_code < 0 else None
+    return exit_code - 128 if exit_code and 128 < exit_code < 128 + signal.NSIG else None
+
+
+def _killed(number: int, oom_killed: bool) -> Fault:
+    if number == signal.SIGKILL and oom_killed:
+        return fault("oom", "oom-kill", "killed by the kernel's OOM killer: the node or its cgroup ran out of memory")
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    return fault("signal", "signal", f"killed by {name}")
+
+
+def _exceptions(lines: list[str]) -> Iterator[Fault]:
+    """Yield the exception that each worker's output ends with. PyTorch marks a worker's traceback with its rank."""
+    by_worker: dict[int | None, list[str]] = {}
+    for line in lines:
+        marked = re.match(_WORKER_PREFIX, line)
+        by_worker.setdefault(int(marked[1]) if marked else None, []).append(line[marked.end() :] if marked else line)
+    for worker, own in by_worker.items():
+        # The line that names an exception is the first one after its frames that is not indented.
+        ends, in_frames = [], False
+        for at, line in enumerate(own):
+            if line.startswith('  File "'):
+                in_frames = True
+            elif in_frames and line[:1].strip():
+                in_frames = False
+                if re.match(r"[\w.]+(:|$)", line) and not re.search(_LAUNCHERS_OWN, line):
+                    ends.append(at)
+        if ends and (worker is not None or len(own) - ends[-1] <= _NEAR_THE_END):
+            yield _exception(own, ends[-1], worker)
+
+
+def _exception(lines: list[str], end: int, worker: int | None) -> Fault:
+    starts = [at for at in range(end) if lines[at].startswith("Traceback (most recent call last)")]
+    text = "\n".join(lines[end : end + 6])
+    is_oom = re.search(_CUDA_OOM, text)
+    found = fault("oom" if is_oom else "exit", "cuda-oom" if is_oom else "exception", lines[end][:500])
+    found["worker"] = worker
+    found["lines"] = [line[:500] for line in lines[max(starts[-1] if starts else 0, end - _SHOWN_LINES) : end + 1]]
+    found["collateral"] = not is_oom and bool(re.search(_COLLATERAL, text))
+    return found

@@ -1,0 +1,77 @@
+"""An isolated job's own copy of the snapshot, which later pushes do not reach."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+
+from .. import records
+from ..sync import manifest
+from ..sync.survey import remove_tree
+from ..sync.workspace import Workspace
+from .model import Spec
+
+_NAMED_OUTPUTS = 8
+
+
+def isolate(workspace: Workspace, spec: Spec) -> list[str]:
+    """Make the copy, unless a node that shares the disk has. Return the workspace's outputs that it will not see."""
+    folder = workspace.job_folder(spec["id"])
+    if not os.path.isdir(folder):
+        unfinished = f"{folder}.tmp"
+        try:
+            _fill(workspace, spec, unfinished)
+            os.rename(unfinished, folder)
+        finally:
+            remove_tree(unfinished)
+    if spec["from_job"] and workspace.folder_of(spec["from_job"]) == workspace.root:
+        return []
+    unseen: dict[str, None] = {}
+    for path, _ in workspace.outputs(None, spec["shared"]):
+        if not os.path.lexists(f"{folder}/{path}"):
+            missing = [name for name in (path, *manifest.ancestors(path)) if not os.path.lexists(f"{folder}/{name}")]
+            unseen[missing[-1]] = None
+        if len(unseen) >= _NAMED_OUTPUTS:
+            break
+    return list(unseen)
+
+
+def discard(workspace: Workspace, job: str) -> int:
+    freed = remove_tree(workspace.job_folder(job))
+    records.remove(f"{workspace.job_folder(job)}.json")
+    return freed
+
+
+def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
+    remove_tree(folder)
+    os.makedirs(folder)
+    pushed = workspace.pushed.read().files
+    files = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
+    for path in files:
+        with contextlib.suppress(FileNotFoundError):
+            _copy(f"{workspace.root}/{path}", f"{folder}/{path}")
+    if spec["from_job"]:
+        source = workspace.folder_of(spec["from_job"])
+        for path, _ in workspace.outputs(spec["from_job"], spec["shared"]):
+            _copy(f"{source}/{path}", f"{folder}/{path}")
+    for path in sorted(spec["shared"]):
+        if not manifest.is_within(path, [other for other in spec["shared"] if other != path]):
+            _link(f"{workspace.root}/{path}", f"{folder}/{path}")
+    records.write_record(f"{workspace.job_folder(spec['id'])}.json", {"files": files})
+
+
+def _copy(source: str, target: str) -> None:
+    # A copy and not a hard link, since either side may be written in place.
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    records.remove(target)
+    if os.path.islink(source) or os.path.isfile(source):
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _link(source: str, target: str) -> None:
+    # A job can create a file through a dangling link, but not a folder. A name with no suffix is taken for a folder.
+    if not os.path.lexists(source):
+        os.makedirs(os.path.dirname(source) if os.path.splitext(source)[1] else source, exist_ok=True)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    os.symlink(source, target)

@@ -1,0 +1,62 @@
+"""What happens when a supervisor dies: its job's processes are ended, and its record is closed.
+
+The keeper is the supervisor's parent, a sleeping `sh` that adopts its orphans. If the keeper is gone too (a reboot),
+the agent does the same on first seeing the record.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from typing import Callable
+
+from .. import processes, records
+from ..places import agent_command, runtime_dir
+from . import verdict
+from .folder import JobFolder, is_supervised
+from .model import State
+
+
+def fork_under_keeper(folder: str) -> Callable[[], object]:
+    """Turn this process into the keeper, and go on in its child. Returns the function that sends the keeper home."""
+    processes.adopt_orphans()
+    reading, writing = os.pipe()
+    if os.fork():
+        os.dup2(reading, 0)
+        script = 'read -r _ || exec "$@"'  # the pipe closes without a line only if the supervisor dies
+        os.execv("/bin/sh", ["sh", "-c", script, "spin-keeper", *agent_command("jobs.keeper", folder)])
+    os.close(reading)
+    processes.adopt_orphans()
+    return lambda: os.write(writing, b"\n")
+
+
+def main(path: str) -> None:
+    recover(JobFolder(path), ancestor=os.getpid())
+
+
+def recover(folder: JobFolder, ancestor: int | None = None) -> None:
+    state = folder.state()
+    if state is None:
+        return
+    lock_path = os.path.join(runtime_dir(), f"recover-{state['marker']}")
+    with open(lock_path, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        state = folder.state()
+        if state and (ancestor or not is_supervised(state)):
+            kill_at = time.monotonic() + folder.spec()["grace"]
+            processes.end(state["marker"], lambda: kill_at, ancestor)
+            if not state["over"]:
+                _close(folder, state)
+            for path in (state["socket"], f"{state['socket']}.stacks"):
+                records.remove(path)
+        records.remove(lock_path)
+
+
+def _close(folder: JobFolder, state: State) -> None:
+    rebooted = state["supervisor"][0] != processes.boot_id()
+    if state["outcome"] is None and state["node"] in state["plan"]["ranks"]:
+        state["outcome"] = verdict.lost("the node restarted" if rebooted else "its supervisor was killed")
+        state["outcome_time"] = time.time()
+    state["over"], state["ended"] = True, time.time()
+    folder.save(state)

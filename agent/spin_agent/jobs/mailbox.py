@@ -1,0 +1,73 @@
+"""Statuses between supervisors. Sending never blocks: a newer status replaces one that has not gone out yet."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Callable, Sequence
+
+from .. import peers
+from ..channel import Channel, in_background
+from .council import Status
+
+_TIMEOUT = 3.0  # after an outage, a new connection is quicker than TCP's backed-off retransmission
+
+
+class Mailbox:
+    def __init__(
+        self, name: str, pem: str, ports: Sequence[int] | None, loopback: bool, deliver: Callable[[Status], None]
+    ) -> None:
+        self._credentials = peers.Credentials(pem)
+        listener = peers.Listener(name, self._credentials, {"status": lambda status: deliver(status)}, ports, loopback)
+        self.contact = listener.contact()
+        self.contacts: dict[str, peers.Contact] = {}
+        self._couriers: dict[str, _Courier] = {}
+
+    def post(self, member: str, status: Status) -> None:
+        if member not in self.contacts:  # a spare that could not be prepared; it will be lost
+            return
+        if member not in self._couriers:
+            self._couriers[member] = _Courier(self._credentials, self.contacts[member])
+        self._couriers[member].post(status)
+
+    def flush(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for courier in self._couriers.values():
+            courier.flush(deadline - time.monotonic())
+
+
+class _Courier:
+    def __init__(self, credentials: peers.Credentials, contact: peers.Contact) -> None:
+        self._changed = threading.Condition()
+        self._unsent: Status | None = None
+        in_background(self._carry, credentials, contact)
+
+    def post(self, status: Status) -> None:
+        with self._changed:
+            self._unsent = status
+            self._changed.notify_all()
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._unsent is None, timeout)
+
+    def _carry(self, credentials: peers.Credentials, contact: peers.Contact) -> None:
+        while True:
+            with contextlib.suppress(OSError), contextlib.closing(
+                peers.dial(credentials, contact, _TIMEOUT)
+            ) as channel:
+                while True:
+                    self._send_next(channel)
+            with self._changed:
+                self._changed.wait(0.25)
+                self._changed.wait_for(lambda: self._unsent)
+
+    def _send_next(self, channel: Channel) -> None:
+        with self._changed:
+            status = self._changed.wait_for(lambda: self._unsent)
+        channel.call("status", status=status)
+        with self._changed:
+            if self._unsent is status:
+                self._unsent = None
+                self._changed.notify_all()

@@ -1,0 +1,248 @@
+"""The process that owns one job on one node, from `prepare` to the verdict.
+
+The council decides and the runner acts; this module joins them and keeps the record. One thread owns the council. The
+others (requests, peers, the runner) hand it work through a queue, so that heartbeats never wait for anything slow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import Any, Callable
+
+from .. import network, processes, records
+from ..channel import Channel, in_background, serve_in_order
+from ..peers import Contact
+from ..refusal import Refusal
+from . import keeper
+from .attempt import Attempt
+from .council import Council, Phase, Status
+from .folder import JobFolder
+from .mailbox import Mailbox
+from .model import Outcome, Plan, Seat, Spec, State
+from .runner import Runner
+
+_START_TIMEOUT = 900.0  # for a prepared job that its agent neither starts nor abandons
+
+
+def main(path: str, socket_path: str) -> None:
+    """Standard input is the listening control socket."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # the job would inherit an ignored signal
+    dismiss_keeper = keeper.fork_under_keeper(path)
+    supervisor = Supervisor(JobFolder(path), socket_path)
+    in_background(supervisor.serve, socket.socket(fileno=0))
+    supervisor.run()
+    dismiss_keeper()
+    os._exit(0)
+
+
+def first_plan(spec: Spec) -> Plan:
+    members, size = spec["members"], spec["size"]
+    return Plan(attempt=0, ranks=members[:size], spares=members[size:], port=spec["master_port"], delay=0, after=None)
+
+
+class Supervisor:
+    def __init__(self, folder: JobFolder, socket_path: str) -> None:
+        self._folder = folder
+        self._socket_path = socket_path
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._recorded = threading.Event()
+        self._mailbox: Mailbox | None = None
+        self._attempt: Attempt | None = None
+        self._concluding = False
+
+    # Requests, each on a thread of its own.
+
+    def serve(self, listener: socket.socket) -> None:
+        handlers = {
+            "prepare": self._prepare,
+            "start": self._start,
+            "abandon": lambda: self._go.put(False),
+            "contact": self._contact,
+            "stop": self._stop,
+            "stacks": lambda: {"stacks": self._runner.stacks()},
+        }
+        while True:
+            in_background(serve_in_order, Channel(listener.accept()[0]), handlers)
+
+    def _prepare(self, spec: Spec, seat: Seat, workspace: str, cwd: str) -> None:
+        self._spec, self._me, self._workspace = spec, seat["name"], workspace
+        self._folder.create(spec)
+        self._runner = Runner(spec, seat, self._folder, cwd, f"{self._socket_path}.stacks", first_plan(spec))
+        if seat["pem"]:
+            name = f"{spec['id']}/{self._me}"
+            self._mailbox = Mailbox(name, seat["pem"], spec["peer_ports"], spec["loopback"], self._deliver)
+
+    def _contact(self) -> dict[str, Any]:
+        return {"contact": self._mailbox.contact if self._mailbox else None}
+
+    def _start(self, contacts: dict[str, Contact]) -> None:
+        if self._mailbox:
+            self._mailbox.contacts = contacts
+        self._go.put(True)
+        self._recorded.wait()
+
+    def _stop(self, reason: str, grace: float | None, lost: list[str]) -> None:
+        def stop() -> None:
+            self._state["lost"] = sorted({*self._state["lost"], *lost})
+            self._council.request_stop(reason, self._spec["grace"] if grace is None else grace)
+
+        self._inbox.put(stop)
+
+    def _deliver(self, status: Status) -> None:
+        self._inbox.put(lambda: self._council.receive(status, time.monotonic()))
+
+    # The thread that owns the council.
+
+    def run(self) -> None:
+        started = False
+        with contextlib.suppress(queue.Empty):
+            started = self._go.get(timeout=_START_TIMEOUT)
+        if started:
+            self._supervise()
+        else:
+            _end_descendants()
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+        records.remove(f"{self._socket_path}.stacks")
+        records.remove(self._socket_path)
+
+    def _supervise(self) -> None:
+        plan = first_plan(self._spec)
+        self._state = self._first_state(plan)
+        self._folder.save(self._state)
+        self._recorded.set()
+        if not self._spec["linked"]:
+            plan = {**plan, "ranks": [self._me], "spares": []}
+        self._council = Council(self._spec, self._me, plan, time.monotonic())
+        self._offer_port()
+        self._turn()
+        while not (self._state["over"] and self._council.may_leave()):
+            self._read_inbox()
+            self._turn()
+        if self._mailbox:
+            self._mailbox.flush(1.0)
+
+    def _read_inbox(self) -> None:
+        calm = self._council.phase in (Phase.RUNNING, Phase.STANDBY)
+        with contextlib.suppress(queue.Empty):
+            self._inbox.get(timeout=self._council.beat / 2 if calm else 0.05)()
+            while True:
+                self._inbox.get_nowait()()
+
+    def _turn(self) -> None:
+        council = self._council
+        if self._attempt:
+            council.last_output = max(council.last_output, self._attempt.last_output)
+            self._attempt.watch_memory()
+        was_halted = council.halt
+        messages = council.advance(time.monotonic())
+        if council.halt and not was_halted:
+            self._offer_port()
+        if self._has_news():
+            with contextlib.suppress(OSError):  # a full disk must not end the job; the last write has its reserve
+                self._save()  # before sending, so that a vote is on disk before anyone counts it
+        if self._mailbox:
+            for member, status in messages:
+                self._mailbox.post(member, status)
+
+        if council.phase is Phase.RUNNING and self._attempt is None:
+            self._attempt = self._runner.open(council.plan["attempt"])
+            _vital(self._run_attempt, self._attempt, council.plan)
+        elif council.phase is Phase.ENDING and council.halted_by and self._attempt:
+            self._attempt.halt(council.halted_by)
+        elif council.phase is Phase.OVER and not self._concluding:
+            self._concluding = True
+            _vital(self._conclude)
+
+    def _cleared(self) -> None:
+        self._attempt = None
+        self._offer_port()
+        self._council.cleared()
+
+    def _offer_port(self) -> None:
+        if self._spec["restarts"]:
+            with contextlib.suppress(Refusal):
+                self._council.port = network.master_port(self._spec["peer_ports"], avoid=self._council.plan["port"])
+
+    def _has_news(self) -> bool:
+        council, state = self._council, self._state
+        if council.phase is Phase.OVER:
+            return False  # the final record follows
+        ended_early = council.phase is Phase.ENDED and council.outcome is not state["outcome"]
+        return ended_early or council.vote != state["vote"] or council.plan["attempt"] != state["plan"]["attempt"]
+
+    def _save(self, over: bool = False) -> None:
+        council, state = self._council, self._state
+        if self._spec["linked"]:
+            state["plan"] = council.plan
+        state["outcome"], state["vote"], state["verdict"] = council.outcome, council.vote, council.verdict
+        state["outcome_time"] = time.time() - (time.monotonic() - council.outcome_time)
+        state["log_sizes"] = dict(self._runner.log_sizes)
+        state["over"], state["ended"] = over, time.time() if over else None
+        self._folder.save(state)
+
+    def _first_state(self, plan: Plan) -> State:
+        return State(
+            node=self._me,
+            plan=plan,
+            over=False,
+            outcome=None,
+            outcome_time=None,
+            verdict=None,
+            lost=[],
+            vote=None,
+            started=time.time(),
+            ended=None,
+            log_sizes={},
+            workspace=self._workspace,
+            marker=self._runner.marker,
+            supervisor=(processes.boot_id(), os.getpid(), processes.birth(os.getpid())),
+            socket=self._socket_path,
+        )
+
+    # The runner's threads.
+
+    def _run_attempt(self, attempt: Attempt, plan: Plan) -> None:
+        def report(result: Outcome, when: float) -> None:
+            self._inbox.put(lambda: self._council.exited(result, when, time.monotonic()))
+
+        self._runner.run(attempt, plan, lambda: self._council.grace, report)
+        self._inbox.put(self._cleared)
+
+    def _conclude(self) -> None:
+        verdict, members, script = self._council.verdict, self._spec["members"], self._spec["on_end"]
+        if script and verdict and verdict["decider"] == self._me:
+            # Each side of a split has a decider, and only one with half the members speaks. Unlinked, the first does.
+            speaks = 2 * verdict["witnesses"] >= len(members) if self._spec["linked"] else self._me == members[0]
+            if speaks:
+                self._runner.run_on_end(script, verdict)
+        if not self._runner.log_sizes:
+            _end_descendants()
+        self._inbox.put(lambda: self._save(over=True))
+
+
+def _end_descendants() -> None:
+    """End whatever `activate` left behind on a node that never ran the command."""
+    processes.end("", time.monotonic, os.getpid())
+
+
+def _vital(function: Callable[..., None], *args: object) -> None:
+    """Run on a thread whose failure must not leave the job running for ever. Dying calls in the keeper."""
+
+    def run() -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            os._exit(1)
+
+    in_background(run)

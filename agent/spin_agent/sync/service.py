@@ -1,0 +1,170 @@
+"""The requests of a push or a copy: reserve, stage, fill (put or fetch), then apply or release."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+from .. import peers
+from ..channel import Handlers
+from ..jobs.folder import running_in
+from ..refusal import Refusal
+from ..relay import Relay
+from ..session import Session
+from . import fetch, manifest
+from .chunks import unpack
+from .lock import Held
+from .manifest import Manifest
+from .survey import remove_tree
+from .transfer import Transfer
+from .workspace import Workspace
+
+
+class SyncService:
+    def __init__(self, session: Session, relay: Relay) -> None:
+        self._session = session
+        self._relay = relay
+        self._held = session.cleanup.enter_context(contextlib.ExitStack())
+        self._releasing = threading.Lock()
+        self._token: str | None = None
+        self._reserved = False
+        self._given: Manifest | None = None
+        self._current: Transfer | None = None
+
+    def handlers(self) -> Handlers:
+        return {
+            "reserve": self._reserve,
+            "give_manifest": self._give_manifest,
+            "fetch_manifest": self._fetch_manifest,
+            "stage": self._stage,
+            "missing": self._missing,
+            "put": self._put,
+            "fetch": self._fetch,
+            "apply": self._apply,
+            "release": self._release,
+            "clear_stage": self._clear_stage,
+        }
+
+    def _workspace(self, workdir: str) -> Workspace:
+        return Workspace(self._session.places.resolve(workdir))
+
+    @property
+    def _transfer(self) -> Transfer:
+        if self._current is None:
+            raise Refusal("the connection was renewed in mid-transfer", "Try again.", "unstaged")
+        return self._current
+
+    def _reserve(self, workdir: str, token: str, owner: str, wait: float) -> dict[str, Any]:
+        """Take the workspace. If a fellow node has taken it for the same transfer, the two share a disk."""
+        self._begin(token)
+        if not self._reserved:
+            lock = self._workspace(workdir).reserved(f"a transfer by {owner}", wait, token, self._session.places.node)
+            try:
+                self._held.enter_context(lock)
+            except Held as held:
+                if held.holder["token"] != token or held.holder["node"] == self._session.places.node:
+                    raise
+                return {"shared_with": held.holder["node"]}
+            self._reserved = True
+        return {}
+
+    def _begin(self, token: str) -> None:
+        if self._token != token:
+            self._release()
+            self._token = token
+
+    def _give_manifest(self, payload: bytes) -> None:
+        self._given = manifest.decompress(payload)
+
+    def _fetch_manifest(self, pem: str, sources: list[peers.Contact], token: str) -> dict[str, Any]:
+        self._given = fetch.fetch_manifest(self._relay.credentials(pem), sources, token)
+        return {"fetched": self._given is not None}
+
+    def _stage(
+        self,
+        workdir: str,
+        token: str,
+        owner: str,
+        snapshot: str,
+        delta: dict[str, Any] | None,
+        released: list[str],
+        copy: bool,
+        force: bool,
+        dry_run: bool,
+        payload: bytes = b"",
+    ) -> dict[str, Any]:
+        """Plan, and stage what is at hand. A small push is whole in this one request: `delta` and its content."""
+        self._begin(token)
+        workspace = self._workspace(workdir)
+        if not dry_run and (shared := self._reserve(workdir, token, owner, wait=0)):
+            return {**shared, "jobs": running_in(self._session.places, workspace.root)}
+        wanted = self._find_manifest(workspace, snapshot, delta)
+        if wanted is None:
+            return {"needs_manifest": True}
+        transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy)
+        self._held.enter_context(self._relay.offering(token, transfer))
+        other_owner = transfer.ledger.owner if not copy and transfer.ledger.owner != owner else None
+        if not dry_run and (force or not (transfer.plan.conflicts or other_owner)):
+            transfer.stage(unpack(payload) if payload else [])
+        return {
+            **transfer.plan._asdict(),
+            "write": transfer.plan.write if dry_run else [],
+            "changed": len(transfer.plan.write),
+            "dropped": transfer.dropped,
+            "other_owner": other_owner,
+            "missing_bytes": transfer.staging.missing_bytes,
+            "idle": transfer.is_idle(),
+            "jobs": running_in(self._session.places, workspace.root),
+            "workspace": workspace.root,
+        }
+
+    def _find_manifest(self, workspace: Workspace, snapshot: str, delta: dict[str, Any] | None) -> Manifest | None:
+        ledger = workspace.pushed.read()
+        if ledger.snapshot == snapshot:
+            return ledger.files
+        wanted = self._given
+        if delta and ledger.snapshot == delta["base"]:
+            wanted = {**ledger.files, **manifest.load(delta["changed"])}
+            for path in delta["removed"]:
+                del wanted[path]
+        if wanted is None or manifest.snapshot_id(wanted) != snapshot:
+            return None
+        for path in wanted.keys() - ledger.files.keys():
+            if not manifest.is_safe(path) or manifest.is_within(path, [manifest.PRIVATE]):
+                raise Refusal(f"{path!r} is not a path inside the workspace")
+        return wanted
+
+    def _missing(self) -> dict[str, Any]:
+        return {"chunks": self._transfer.staging.missing()}
+
+    def _put(self, payload: bytes) -> None:
+        self._transfer.staging.accept(unpack(payload))
+
+    def _fetch(self, pem: str, sources: list[peers.Contact], token: str) -> dict[str, Any]:
+        staging = self._transfer.staging
+        fetch.fetch_chunks(self._relay.credentials(pem), sources, token, staging, self._session.closed)
+        return {"missing_bytes": staging.missing_bytes}
+
+    def _apply(self) -> dict[str, Any]:
+        try:
+            return self._transfer.apply()
+        finally:
+            self._release()
+
+    def _release(self, token: str | None = None) -> None:
+        """The controller does not wait for this, so it may arrive during its next transfer: hence the token."""
+        with self._releasing:
+            if token in (None, self._token):
+                self._held.close()
+                self._token = self._current = self._given = None
+                self._reserved = False
+
+    def _clear_stage(self, workdir: str) -> dict[str, Any]:
+        workspace = self._workspace(workdir)
+        freed = 0
+        if os.path.isdir(f"{workspace.private}/stage"):
+            with contextlib.suppress(Held), workspace.reserved("a clean-up", wait=0):
+                freed = remove_tree(f"{workspace.private}/stage")
+        return {"freed": freed}

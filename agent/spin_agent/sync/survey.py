@@ -1,0 +1,114 @@
+"""Looking at a workspace on the planner's behalf. No link is followed, and a file is read only if it must be."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import time
+from typing import Iterable, Iterator, Mapping, Sequence
+
+from .. import processes
+from .ledger import Ledger
+from .manifest import RACY_NS, UNREAD, Entry, Manifest, Signature, Unsteady, read_entry, signature
+
+TORN = Entry("f", 0, "torn")
+
+
+class Survey:
+    def __init__(self, root: str, ledger: Ledger, wanted: Manifest, interrupted: Mapping[str, Sequence[Entry]]) -> None:
+        self.found: Manifest = {}
+        self.signatures: dict[str, Signature] = {}  # of everything found
+        self.racy: set[str] = set()
+        self._root = root
+        self._ledger = ledger
+        self._wanted = wanted
+        self._interrupted = interrupted
+        self._rebooted = ledger.boot != processes.boot_id()
+        self._folders = {"": True}
+
+    def look_at(self, paths: Iterable[str]) -> None:
+        prefix = f"{self._root}/"
+        trusted = {} if self._rebooted else self._ledger.signatures
+        for path in paths:
+            folder = path.rpartition("/")[0]
+            if not (self._folders.get(folder) or self._is_folder(folder)):
+                continue
+            try:
+                status = os.lstat(prefix + path)
+            except FileNotFoundError:
+                continue
+            current = signature(status)
+            if current == trusted.get(path):
+                self.found[path], self.signatures[path] = self._ledger.files[path], current
+            elif not stat.S_ISDIR(status.st_mode):
+                self._read(path, status)
+            elif path in self._wanted:
+                for inner, inner_status in walk(self._root, path):
+                    if inner not in self.found:
+                        self._read(inner, inner_status)
+
+    def _is_folder(self, path: str) -> bool:
+        if path not in self._folders:
+            self._folders[path] = False
+            if self._is_folder(path.rpartition("/")[0]):
+                try:
+                    status = os.lstat(f"{self._root}/{path}")
+                except FileNotFoundError:
+                    return False
+                self._folders[path] = stat.S_ISDIR(status.st_mode)
+                if not self._folders[path] and path not in self.found:
+                    self._read(path, status)
+        return self._folders[path]
+
+    def _read(self, path: str, status: os.stat_result) -> None:
+        applied = self._ledger.files.get(path)
+        known = [entry for entry in (self._wanted.get(path), applied, *self._interrupted.get(path, ())) if entry]
+        entry = UNREAD
+        if stat.S_ISLNK(status.st_mode) or any(other.size == status.st_size for other in known):
+            try:
+                entry, status = read_entry(f"{self._root}/{path}")
+            except (Unsteady, PermissionError):
+                pass
+            except FileNotFoundError:
+                return
+        self.found[path], self.signatures[path] = entry, signature(status)
+        if time.time_ns() - status.st_ctime_ns < RACY_NS:
+            self.racy.add(path)
+        if self._rebooted and not entry.same_bytes(applied) and self._untouched(path, status):
+            self.found[path] = TORN
+
+    def _untouched(self, path: str, status: os.stat_result) -> bool:
+        """Nobody has written this file since Spin did, so if it differs, the power cut is why."""
+        recorded = self._ledger.signatures.get(path)
+        return recorded is not None and (recorded[1], recorded[3]) == (status.st_mtime_ns, status.st_ino)
+
+
+def walk(root: str, folder: str, skip: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield everything but folders below `folder`, leaving out bytecode caches and the `skip` paths."""
+    try:
+        with os.scandir(f"{root}/{folder}") as listing:
+            items = sorted(listing, key=lambda item: item.name)
+    except FileNotFoundError:
+        return
+    for item in items:
+        path = f"{folder}/{item.name}" if folder else item.name
+        if path in skip:
+            continue
+        try:
+            status = item.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            continue
+        if not stat.S_ISDIR(status.st_mode):
+            yield path, status
+        elif item.name != "__pycache__":
+            yield from walk(root, path, skip)
+
+
+def remove_tree(folder: str) -> int:
+    """Remove a folder if it is there, and return how many bytes that freed."""
+    freed = sum(status.st_size for _, status in walk(folder, ""))
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    return freed

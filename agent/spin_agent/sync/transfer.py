@@ -1,0 +1,159 @@
+"""One push or copy on one node: planned, then staged as content arrives, then applied by rename."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import time
+from typing import Any, Sequence
+
+from .. import processes
+from ..refusal import Refusal
+from .chunks import ChunkIndex
+from .ledger import Ledger
+from .manifest import Manifest, Signature, ancestors, signature
+from .plan import BOTH_CHANGED, plan
+from .staging import Staging
+from .survey import TORN, Survey
+from .workspace import Workspace
+
+_SECOND = 1_000_000_000
+
+
+class Transfer:
+    def __init__(
+        self, workspace: Workspace, wanted: Manifest, snapshot: str, owner: str, released: Sequence[str], copy: bool
+    ) -> None:
+        self.wanted = wanted
+        self._workspace = workspace
+        self._snapshot = snapshot
+        self._owner = owner
+        self._copy = copy
+        self._ledger_file = workspace.copied if copy else workspace.pushed
+        self.ledger = self._ledger_file.read()
+
+        interrupted = self._ledger_file.read_intent()
+        self._was_interrupted = self._ledger_file.is_interrupted()
+        self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
+        unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
+        self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
+        self._survey.look_at(wanted)
+        self._survey.look_at(self.dropped)
+        for path in [path for path, entry in self._survey.found.items() if entry is TORN]:
+            interrupted.setdefault(path, []).append(TORN)
+        self.plan = plan(wanted, self.ledger.files, self._survey.found, unwanted - set(self.dropped), interrupted)
+        if copy:  # whoever asks for a copy wants these very bytes, so keeping others would be a silent failure
+            conflicts = {**self.plan.conflicts, **dict.fromkeys(self.plan.kept, BOTH_CHANGED)}
+            self.plan = self.plan._replace(write=self.plan.write + self.plan.kept, kept=[], conflicts=conflicts)
+
+        folder = f"{workspace.private}/stage/{'copy' if copy else 'push'}"
+        self.staging = Staging(folder, {path: wanted[path] for path in self.plan.write})
+        self._present: ChunkIndex | None = None
+
+    def stage(self, chunks: Sequence[memoryview]) -> None:
+        self.staging.begin()
+        self.staging.accept(chunks)
+        if self.staging.missing_bytes:
+            self.staging.borrow(self._present_chunks())
+
+    def read(self, digests: Sequence[str]) -> tuple[list[bytes | None], bool]:
+        """Serve a peer, waiting a moment for chunks that are still on their way here."""
+        with self.staging.progress:
+            self.staging.progress.wait_for(lambda: not all(map(self.staging.lacks, digests)), timeout=1.0)
+            more = any(map(self.staging.lacks, digests))
+        return [self.staging.index.read(name) or self._present_chunks().read(name) for name in digests], more
+
+    def is_idle(self) -> bool:
+        """Whether applying would change nothing, the ledger included."""
+        return not self._changes_files() and self._next_ledger({}) == self.ledger
+
+    def apply(self) -> dict[str, Any]:
+        if self.staging.missing_bytes:
+            raise Refusal("content is still missing", "Push again.")
+        aside = f"{self._workspace.private}/aside/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        with self._workspace.steady("a push"):
+            if self._ledger_file.read() != self.ledger:
+                raise Refusal("another push changed the workspace meanwhile", "Push again.")
+            if self._changes_files():
+                self._ledger_file.write_intent({path: self.wanted[path] for path in self.plan.write})
+            moved = self._clear_the_way(aside)
+            self._ledger_file.write(self._next_ledger(self._rename_into_place(aside)))
+        return {"moved": moved, "aside": aside}
+
+    def _changes_files(self) -> bool:
+        return bool(self.plan.write or self.plan.delete or self.plan.conflicts or self._was_interrupted)
+
+    def _present_chunks(self) -> ChunkIndex:
+        if self._present is None:
+            known = {path: entry for path, entry in self._survey.found.items() if entry is not TORN}
+            self._present = ChunkIndex(self._workspace.root, known)
+        return self._present
+
+    def _clear_the_way(self, aside: str) -> list[str]:
+        root = self._workspace.root
+        moved = []
+        deleted = set(self.plan.delete)
+        for path in dict.fromkeys([*self.plan.conflicts, *self.plan.delete, *self.plan.write]):
+            try:
+                status = os.lstat(f"{root}/{path}")
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                continue
+            # A job may have written here since the plan was made. One that writes between this check and the rename
+            # loses that write, as it would to any editor.
+            if path in self.plan.conflicts or signature(status) != self._survey.signatures.get(path):
+                _move(f"{root}/{path}", f"{aside}/{path}")
+                moved.append(path)
+            elif path in deleted:
+                os.unlink(f"{root}/{path}")
+        emptied = {folder for path in [*deleted, *moved] for folder in ancestors(path)}
+        for folder in sorted(emptied, key=len, reverse=True):
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{root}/{folder}")
+        return moved
+
+    def _rename_into_place(self, aside: str) -> dict[str, Signature]:
+        root = self._workspace.root
+        for folder in sorted({path.rpartition("/")[0] for path in self.plan.write}):
+            os.makedirs(f"{root}/{folder}", exist_ok=True)
+        signatures = {}
+        for path in self.plan.write:
+            staged, target = self.staging.staged(path), f"{root}/{path}"
+            # Python's bytecode cache compares whole seconds and sizes, so two quick edits need different seconds.
+            before = self._survey.signatures.get(path)
+            modified = max(time.time_ns(), before[1] + _SECOND if before else 0)
+            os.utime(staged, ns=(modified, modified), follow_symlinks=False)
+            try:
+                os.replace(staged, target)
+            except IsADirectoryError:  # nothing is left in it but empty folders and bytecode
+                _move(target, f"{aside}/{path}.folder")
+                os.replace(staged, target)
+            status = os.lstat(target)
+            # The time set above is finer than the kernel's own, so any later write changes it. Where the file system
+            # rounded it, or someone has written already, the next push reads the file.
+            if status.st_mtime_ns == modified:
+                signatures[path] = signature(status)
+        return signatures
+
+    def _next_ledger(self, written: dict[str, Signature]) -> Ledger:
+        found, racy = self._survey.found, self._survey.racy
+        signatures = {
+            path: value
+            for path, value in self._survey.signatures.items()
+            if path not in racy and found[path] == self.wanted.get(path)
+        }
+        files = self.wanted
+        if self._copy:
+            files = {**self.ledger.files, **files}
+            if self.ledger.boot == processes.boot_id():
+                signatures.update(
+                    (path, old) for path, old in self.ledger.signatures.items() if path not in self.wanted
+                )
+        return Ledger(self._snapshot, self._owner, files, {**signatures, **written}, processes.boot_id())
+
+
+def _move(source: str, target: str) -> None:
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    os.rename(source, target)

@@ -1,0 +1,68 @@
+"""A project's folder on a node, and Spin's own folder inside it.
+
+.spin/pushed.json, copied.json   ledgers
+.spin/stage/                     files being assembled; here, so that they can be renamed into place
+.spin/aside/<time>/              what --force moved away
+.spin/jobs/<id>/, <id>.json      an isolated job's copy, and the files that it started with
+.spin/*.lock                     one push or copy at a time; and no job starts while one applies
+"""
+
+from __future__ import annotations
+
+import os
+from typing import ContextManager, Iterator, Sequence
+
+from .. import records
+from . import manifest
+from .ledger import LedgerFile
+from .lock import locked
+from .manifest import PRIVATE
+from .survey import Survey, walk
+
+
+class Workspace:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.private = f"{root}/{PRIVATE}"
+        self.pushed = LedgerFile(f"{self.private}/pushed.json")
+        self.copied = LedgerFile(f"{self.private}/copied.json")
+
+    def create(self) -> None:
+        os.makedirs(self.private, exist_ok=True)
+
+    def steady(self, purpose: str) -> ContextManager[None]:
+        """Keep the files from changing, or being seen to change."""
+        self.create()
+        return locked(f"{self.private}/apply.lock", purpose, wait=120)
+
+    def reserved(self, purpose: str, wait: float, token: str = "", node: str = "") -> ContextManager[None]:
+        """Be the one transfer that is going on."""
+        self.create()
+        return locked(f"{self.private}/transfer.lock", purpose, wait, token, node)
+
+    def is_interrupted(self) -> bool:
+        """Whether a push broke off while applying. One that is applying now is waited for."""
+        if not self.pushed.is_interrupted():
+            return False
+        with self.steady("a look at it"):
+            return self.pushed.is_interrupted()
+
+    def job_folder(self, job: str) -> str:
+        return f"{self.private}/jobs/{job}"
+
+    def folder_of(self, job: str | None) -> str:
+        """Where a job ran: its own copy if it was isolated, else here."""
+        return self.job_folder(job) if job and os.path.isdir(self.job_folder(job)) else self.root
+
+    def outputs(self, job: str | None, shared: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield what is in a job's folder that was not put there by a push, or has changed since."""
+        folder = self.folder_of(job)
+        ledger = self.pushed.read()
+        if folder != self.root:
+            record = records.read_record(f"{folder}.json")
+            ledger = ledger._replace(files=manifest.load(record["files"]), signatures={})
+        survey = Survey(folder, ledger, {}, {})
+        survey.look_at(ledger.files)
+        for path, status in walk(folder, "", [PRIVATE, *shared]):
+            if path not in ledger.files or not ledger.files[path].same_bytes(survey.found.get(path)):
+                yield path, status

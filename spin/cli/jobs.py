@@ -1,0 +1,161 @@
+"""Jobs that have started: logs, jobs, wait, stop and stacks."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+import click
+
+from spin.cli import terminal
+from spin.cli.options import command, job_argument, json_option, nodes_option, open_set, set_argument
+from spin.cli.output import print_json, print_line, print_table
+from spin.cli.report import announce_end, duration, explain_failure, headline, print_blocks
+from spin.config import fold_names
+from spin.errors import SpinError
+from spin.jobs.info import JobInfo
+from spin_agent.jobs.verdict import describe_stacks
+
+
+@command("logs")
+@set_argument
+@job_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends. Ctrl-C leaves it running.")
+@nodes_option
+@click.option("--tail", metavar="N", type=click.IntRange(0), help="Begin with each node's last N lines.")
+@click.option("--since", metavar="T", help="Begin this long ago: 90s, 15m, 24h.")
+@click.option("--grep", metavar="RE", help="Only lines that match this regular expression.")
+@click.option("--raw", is_flag=True, help="One node's stored bytes; by default, the first's.")
+def logs(set_name: str, job: str | None, follow: bool, raw: bool, **options: Any) -> None:
+    """Show a job's output; by default, your latest job's.
+
+    \b
+      spinctl logs myset --follow --grep loss=
+    """
+    found = open_set(set_name).job(job)
+    print_blocks(found.log_blocks(follow=follow, raw=raw, **options), raw)
+    if follow:
+        announce_end(found.wait())
+
+
+@command("jobs")
+@set_argument
+@job_argument
+@json_option
+def jobs(set_name: str, job: str | None, as_json: bool) -> None:
+    """List the project's jobs, or describe one.
+
+    \b
+      spinctl jobs myset
+    """
+    listing = open_set(set_name).jobs(job)
+    if listing.unreachable:
+        terminal.warn(f"{fold_names(listing.unreachable)} did not answer; `spinctl status {set_name}` says why")
+    if as_json:
+        print_json(listing if job is None else listing.jobs[0])
+    elif job is None:
+        print_table(["ID", "NAME", "OWNER", "STATE", "STARTED", "TIME", "NODES", "COMMAND"], map(_row, listing.jobs))
+    else:
+        _describe(listing.jobs[0])
+
+
+def _row(info: JobInfo) -> list[str]:
+    text = shlex.join(info.command)
+    text = text if len(text) <= 60 else f"{text[:57]}..."
+    return [
+        info.id,
+        info.name or "-",
+        info.owner,
+        f"failed ({info.exit_code})" if info.state == "failed" else info.state,
+        f"{info.started.astimezone():%m-%d %H:%M}",
+        "-" if info.state == "unknown" else duration(info),
+        fold_names(node.name for node in info.nodes),
+        f"{text}  # {headline(info.cause)[:100]}" if info.cause else text,
+    ]
+
+
+def _describe(info: JobInfo) -> None:
+    git = (
+        info.git
+        and f"{str(info.git['commit'])[:10]} on {info.git['branch']}{', with changes' if info.git['dirty'] else ''}"
+    )
+    facts = {
+        "job": f"{info.id} ({info.name})" if info.name else info.id,
+        "state": info.state if info.exit_code is None else f"{info.state}, exit code {info.exit_code}",
+        "command": shlex.join(info.command),
+        "env": " ".join(f"{name}={shlex.quote(value)}" for name, value in info.env.items()),
+        "owner": info.owner,
+        "started": f"{info.started.astimezone():%Y-%m-%d %H:%M:%S}",
+        "time": None if info.state == "unknown" else duration(info),
+        "attempt": info.attempt,
+        "snapshot": info.snapshot,
+        "git": git,
+    }
+    for name, value in facts.items():
+        if value:
+            print_line(f"{name + ':':10}{value}")
+    print()
+    rows = [
+        (node.rank, node.name, node.state, "-" if node.exit_code is None else node.exit_code) for node in info.nodes
+    ]
+    print_table(["RANK", "NODE", "STATE", "EXIT"], rows)
+    for line in ["", *explain_failure(info)] if info.cause else []:
+        print_line(line)
+
+
+@command("wait")
+@set_argument
+@job_argument
+@json_option
+def wait(set_name: str, job: str | None, as_json: bool) -> int:
+    """Block until a job ends, and exit as it did.
+
+    \b
+      spinctl wait myset && spinctl pull myset --outputs
+    """
+    info = open_set(set_name).wait(job)
+    if as_json:
+        print_json(info)
+    return announce_end(info)
+
+
+@command("stop")
+@set_argument
+@job_argument
+@click.option("--grace", metavar="T", help="Time between TERM and KILL.  [default: the job's own]")
+@json_option
+def stop(set_name: str, job: str | None, grace: str | None, as_json: bool) -> int:
+    """Stop a job everywhere, and wait until no process of it is left.
+
+    \b
+      spinctl stop myset --grace 5s
+    """
+    info = open_set(set_name).stop(job, grace=grace)
+    if as_json:
+        print_json(info)
+    announce_end(info)
+    return 0 if info.is_over else 1
+
+
+@command("stacks")
+@set_argument
+@job_argument
+@json_option
+def stacks(set_name: str, job: str | None, as_json: bool) -> None:
+    """Show where every Python worker is, the odd one first.
+
+    \b
+      spinctl stacks myset
+    """
+    found = open_set(set_name).job(job)
+    result = found.stacks()
+    if result.unreachable:
+        terminal.warn(f"{fold_names(result.unreachable)} did not answer")
+    if not result.groups:
+        next_step = "It may have ended; and a Python started with -E, -I or -S cannot be asked."
+        raise SpinError(f"job {found.id} has no Python process to ask", next_step)
+    if as_json:
+        print_json(result)
+        return
+    for line in describe_stacks(result.groups):
+        print_line(line)

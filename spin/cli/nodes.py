@@ -1,0 +1,126 @@
+"""The nodes themselves: status, exec, clean and disconnect."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from spin.cli import terminal
+from spin.cli.options import (
+    command,
+    command_argument,
+    env_option,
+    json_option,
+    nodes_option,
+    open_set,
+    parse_assignments,
+    set_argument,
+)
+from spin.cli.output import Prefixer, print_json, print_table
+from spin.config import fold_names
+from spin.errors import name_some
+from spin.reporter import human_size
+
+if TYPE_CHECKING:
+    from spin.status import NodeStatus
+
+
+@command("status")
+@set_argument
+@json_option
+def status(set_name: str, as_json: bool) -> int:
+    """Show each node: reachable, snapshot, GPUs, running jobs.
+
+    \b
+      spinctl status myset
+    """
+    result = open_set(set_name).status()
+    if as_json:
+        print_json(result)
+    else:
+        print_table(["NODE", "STATE", "SNAPSHOT", "GPUS", "JOBS"], map(_status_row, result.nodes))
+    _report_errors({node.name: node.error for node in result.nodes})
+    return 1 if any(node.error and not node.spare for node in result.nodes) else 0
+
+
+def _status_row(node: NodeStatus) -> list[str]:
+    name = f"{node.name} (spare)" if node.spare else node.name
+    if node.error:
+        return [name, "error" if node.reachable else "unreachable", "-", "-", "-"]
+    snapshot = f"{node.snapshot[:8]} ({'current' if node.up_to_date else 'outdated'})" if node.snapshot else "none"
+    models = collections.Counter(gpu["name"] for gpu in node.gpus)
+    gpus = ", ".join([*(f"{count} x {model}" for model, count in models.items()), *filter(None, [node.gpu_problem])])
+    return [name, "up", snapshot, gpus or "none", " ".join(node.jobs) or "-"]
+
+
+def _report_errors(errors: dict[str, str | None]) -> None:
+    for text in dict.fromkeys(filter(None, errors.values())):
+        terminal.error(f"{fold_names(name for name, error in errors.items() if error == text)}: {text}")
+
+
+@command("exec")
+@set_argument
+@nodes_option
+@env_option
+@json_option
+@command_argument
+def execute(
+    set_name: str, argv: tuple[str, ...], nodes: str | None, assignments: tuple[str, ...], as_json: bool
+) -> int:
+    """Run a quick command on all nodes; identical output is folded.
+
+    \b
+      spinctl exec myset -- nvidia-smi -L
+    """
+    result = open_set(set_name).exec(argv, nodes=nodes, env=parse_assignments(assignments))
+    if as_json:
+        print_json({"exit_code": result.exit_code, "nodes": result.nodes})
+        return result.exit_code
+    groups: dict[tuple[bytes, bytes, int], list[str]] = collections.defaultdict(list)
+    for node in result.nodes:
+        if node.error is None:
+            groups[node.stdout, node.stderr, node.exit_code].append(node.name)
+    for (stdout, stderr, exit_code), names in groups.items():
+        for stream, data in ((sys.stdout, stdout), (sys.stderr, stderr)):
+            if data:
+                stream.buffer.write(Prefixer(terminal.has_colour(stream))(fold_names(names), data))
+                stream.buffer.flush()
+        if exit_code:
+            terminal.error(f"{fold_names(names)}: exited with code {exit_code}")
+    _report_errors({node.name: node.error for node in result.nodes})
+    return result.exit_code
+
+
+@command("clean")
+@set_argument
+@click.option("--older-than", metavar="T", default="168h", show_default=True, help="Which job records are old.")
+@click.option("--job", metavar="JOB", help="Remove this job, with the outputs in its own folder.")
+@json_option
+def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> None:
+    """Remove old job records, and what interrupted pushes left.
+
+    \b
+      spinctl clean myset --older-than 24h
+    """
+    result = open_set(set_name).clean(older_than=older_than, job=job)
+    if as_json:
+        print_json(result)
+    if result.unreachable:
+        terminal.warn(f"{fold_names(result.unreachable)} did not answer, and was not cleaned")
+    if result.kept:
+        terminal.say(f"keeping {name_some(result.kept)} for their outputs; `clean --job JOB` removes those too")
+    terminal.say(f"removed {len(result.removed)} job records, and freed {human_size(result.bytes_freed)}")
+
+
+@command("disconnect")
+@set_argument
+def disconnect(set_name: str) -> None:
+    """End warm connections and idle agents. Jobs go on.
+
+    \b
+      spinctl disconnect myset
+    """
+    open_set(set_name).disconnect()

@@ -1,0 +1,35 @@
+"""What many commands share: their common options, and opening the set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from spin.cli.terminal import TerminalReporter
+from spin.errors import UsageError
+from spin.syncset import SyncSet
+
+set_argument = click.argument("set_name", metavar="SET")
+job_argument = click.argument("job", required=False)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+nodes_option = click.option("--nodes", metavar="X", help="Names or positions in the set: 0,2 or 0-3 or 'gpu[1-2]'.")
+env_option = click.option("-e", "--env", "assignments", metavar="KEY=VALUE", multiple=True, help="Set a variable.")
+command_argument = click.argument("argv", metavar="-- CMD...", nargs=-1, type=click.UNPROCESSED)
+
+
+def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
+    debug = click.option("--debug", is_flag=True, hidden=True, expose_value=False)  # so that it may stand anywhere
+    return lambda function: debug(click.command(name)(function))
+
+
+def open_set(name: str) -> SyncSet:
+    return SyncSet.load(name, reporter=TerminalReporter())
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
+    for text in assignments:
+        if "=" not in text:
+            raise UsageError(f"-e {text} has no value", f"Write -e {text}=VALUE.")
+    return dict(text.partition("=")[::2] for text in assignments)

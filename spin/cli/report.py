@@ -1,0 +1,76 @@
+"""A job's output and its end, as `run`, `logs`, `wait` and `jobs` all show them."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+from collections.abc import Iterable
+
+from spin.cli import terminal
+from spin.cli.output import Prefixer
+from spin.config import fold_names
+from spin.jobs.info import Cause, JobInfo
+from spin.jobs.logs import LogBlock
+
+_WHAT_HAPPENED = {
+    "exception": "raised an exception",
+    "cuda-oom": "ran out of GPU memory",
+    "node-lost": "was lost",
+    "stall": "stalled",
+}
+
+
+def print_blocks(blocks: Iterable[LogBlock], raw: bool = False) -> None:
+    prefix = Prefixer(terminal.has_colour(sys.stdout))
+    previewed: dict[str, bytes] = {}
+    for block in blocks:
+        data = block.data
+        if block.preview:
+            previewed[block.node] = data
+        elif block.node in previewed:
+            data = data.removeprefix(previewed.pop(block.node))  # the line ended just as it was shown
+        if data:
+            sys.stdout.buffer.write(data if raw else prefix(block.node, data))
+            sys.stdout.buffer.flush()
+
+
+def announce_end(info: JobInfo) -> int:
+    """Say how the job ended, and return the exit code that goes with it."""
+    attempts = f", in attempt {info.attempt}" if info.attempt else ""
+    if not info.is_over:
+        silent = fold_names(node.name for node in info.nodes if node.state == "unknown")
+        terminal.error(f"how job {info.id} ended is unknown: there is no word from {silent}")
+        return 125
+    colour = {"succeeded": "green", "failed": "red"}.get(info.state, "yellow")
+    terminal.say(f"after {duration(info)}{attempts}", f"job {info.id} {info.state}", colour)
+    for line in explain_failure(info):
+        terminal.say(line)
+    return info.exit_code or 0
+
+
+def explain_failure(info: JobInfo) -> list[str]:
+    if info.cause is None:
+        return []
+    lines = [headline(info.cause), *(f"  | {line}" for line in info.cause.lines)]
+    others = [node for node in info.nodes if node.name != info.cause.node]
+    if failed := [node.name for node in others if node.state in ("failed", "lost")]:
+        lines.append(f"also failed: {fold_names(failed)}")
+    if info.cause.kind != "timeout" and (stopped := [node.name for node in others if node.state == "stopped"]):
+        lines.append(f"collateral: {len(stopped)} other node{'s' * (len(stopped) > 1)} ({fold_names(stopped)})")
+    return lines
+
+
+def headline(cause: Cause) -> str:
+    if cause.kind == "timeout":
+        return cause.message
+    who = cause.node if cause.worker is None else f"{cause.node} (worker rank {cause.worker})"
+    happened = _WHAT_HAPPENED.get(cause.detail)
+    return f"{who} {happened}: {cause.message}" if happened else f"{who}: {cause.message}"
+
+
+def duration(info: JobInfo) -> str:
+    seconds = ((info.ended or datetime.datetime.now(datetime.timezone.utc)) - info.started).total_seconds()
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.1f}s"

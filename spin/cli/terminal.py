@@ -1,0 +1,77 @@
+"""Spin's own messages, on stderr. Text from users and nodes stays text: never markup, never terminal commands."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+import click
+
+from spin.reporter import Reporter
+
+_WORTH_A_BAR = 2_000_000  # bytes; importing rich takes longer than sending less
+_printing = threading.RLock()
+
+
+def plain(text: str) -> str:
+    """Show control characters, and bytes that are not text, as escapes."""
+    if text.isprintable():
+        return text
+    return re.sub("[\0-\x08\n-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def has_colour(stream: object) -> bool:
+    is_terminal = getattr(stream, "isatty", bool)()
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def say(text: str, label: str = "", colour: str | None = None) -> None:
+    if label and has_colour(sys.stderr):
+        label = click.style(label, fg=colour, bold=True)
+    with _printing, contextlib.suppress(OSError):  # a closed terminal must not change what happens
+        sys.stderr.write(f"{label} {plain(text)}\n" if label else f"{plain(text)}\n")
+        sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    for line in text.split("\n"):
+        say(line, "warning:", "yellow")
+
+
+def error(text: str) -> None:
+    say(text, "error:", "red")
+
+
+class TerminalReporter(Reporter):
+    def note(self, text: str) -> None:
+        say(text)
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+    @contextlib.contextmanager
+    def progress(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        if total_bytes < _WORTH_A_BAR or not sys.stderr.isatty():
+            yield lambda _: None
+            return
+        from rich import progress
+        from rich.console import Console
+
+        columns = [progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()]
+        with progress.Progress(
+            label, *columns, progress.TimeRemainingColumn(), console=Console(stderr=True), transient=True
+        ) as bar:
+            task = bar.add_task(label, total=total_bytes)
+            yield lambda size: bar.advance(task, size)
+
+    def ask_password(self, prompt: str) -> str | None:
+        if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            return None
+        import getpass
+
+        with _printing:
+            return getpass.getpass(f"{prompt}: ")

@@ -1,0 +1,1 @@
+"""Starting jobs, finding them again, and following them."""

@@ -1,0 +1,124 @@
+"""Waiting for a job's end on all of its nodes, through lost connections.
+
+Where the nodes cannot reach each other, this also does their watching: one's failure stops the rest.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+from spin.config import Node
+from spin.errors import Refused, SpinError
+from spin.jobs.info import JobInfo, describe
+from spin.target import Target
+from spin.transport.fleet import retry_pause
+from spin_agent.channel import in_background
+from spin_agent.jobs.model import Spec, State
+from spin_agent.jobs.verdict import succeeded
+
+_PATIENCE = 60.0  # with a silent node that the others have not lost, after they have finished
+
+
+class Attendance:
+    def __init__(self, target: Target, spec: Spec, nodes: Sequence[Node]) -> None:
+        self._target = target
+        self._spec = spec
+        self._nodes = nodes
+        self._changed = threading.Condition()
+        self._states: dict[str, State] = {}
+        self._finished: set[str] = set()  # over there, or with no record
+        strangers = set(spec["members"]) - {node.name for node in nodes}
+        self._silent_since = dict.fromkeys(strangers, float("-inf"))
+        self._last_answer = self._last_return = time.monotonic()
+        self._told: set[Node] = set()
+        self._result: JobInfo | None = None
+        self.closed = threading.Event()
+        for node in nodes:
+            in_background(self._attend, node)
+
+    def wait(self, timeout: float | None = None) -> JobInfo | None:
+        """Return the job's final account, or None if it is not over in time."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._changed:
+            while self._result is None and (deadline is None or time.monotonic() < deadline):
+                self._changed.wait(1.0 if deadline is None else min(deadline - time.monotonic(), 1.0))
+                self._conclude()
+            self._conclude()
+            return self._result
+
+    def silent(self) -> set[str]:
+        with self._changed:
+            return set(self._silent_since)
+
+    def close(self) -> None:
+        self.closed.set()
+
+    def _conclude(self) -> None:
+        if self._result or len(self._finished | self._silent_since.keys()) < len(self._spec["members"]):
+            return
+        states = {name: state for name, state in self._states.items() if name in self._finished}
+        silent = self._silent_since.keys() - self._finished
+        info = describe(self._spec, states, silent, self._target.fleet.clock_offsets())
+        awaited = {node.name for node in info.nodes if node.name in silent and node.state != "lost"}
+        impatient = all(time.monotonic() - self._silent_since[name] >= _PATIENCE for name in awaited)
+        hopeless = not any(node.name in silent for node in self._nodes)
+        if (info.is_over and impatient) or hopeless:
+            self._result = info
+
+    def _attend(self, node: Node) -> None:
+        pause, answered = 0.25, time.monotonic()
+        wait = 5.0 if self._spec["linked"] else 1.0
+        while not self.closed.is_set() and node.name not in self._finished:
+            try:
+                state = self._target.fleet.call(node, "await_job", job=self._spec["id"], wait=wait)["state"]
+            except SpinError as error:
+                if self.closed.is_set():
+                    return
+                self._missed(node, error, answered)
+                pause = retry_pause(error, pause)
+                self.closed.wait(0 if node.name in self._finished else pause)
+            else:
+                self._heard(node, state)
+                pause, answered = 0.25, time.monotonic()
+            if not self._spec["linked"] and not self._spec["keep_going"]:
+                self._stop_if_another_failed()
+
+    def _heard(self, node: Node, state: State) -> None:
+        with self._changed:
+            self._states[node.name] = state
+            self._last_answer = time.monotonic()
+            if self._silent_since.pop(node.name, None) is not None:
+                self._last_return = self._last_answer
+                self._target.reporter.note(f"{node.name}: connected again")
+            if state["over"]:
+                self._finished.add(node.name)
+            self._changed.notify_all()
+
+    def _missed(self, node: Node, error: SpinError, answered: float) -> None:
+        with self._changed:
+            if isinstance(error, Refused) and error.code in ("unknown-job", "damaged", "newer"):
+                self._states.pop(node.name, None)
+                self._finished.add(node.name)
+            elif node.name not in self._silent_since:
+                self._silent_since[node.name] = answered
+                self._target.reporter.warn(f"{node.name}: {error.cause}; trying again")
+            self._changed.notify_all()
+
+    def _stop_if_another_failed(self) -> None:
+        with self._changed:
+            present = [node for node in self._nodes if node.name not in {*self._finished, *self._silent_since}]
+            outcomes = [state["outcome"] for state in self._states.values() if state["over"]]
+            # Silence counts only while some node answers; otherwise it is this machine that is away.
+            lost = [
+                node.name
+                for node in self._nodes
+                if node.name in self._silent_since
+                and self._last_answer - max(self._silent_since[node.name], self._last_return) > self._spec["lost_after"]
+            ]
+            failed = lost or any(result and not succeeded(result) for result in outcomes)
+            untold = [node for node in present if failed and node not in self._told]
+            self._told.update(untold)
+        asking = {"job": self._spec["id"], "reason": "failure", "grace": None, "lost": lost}
+        self._told.difference_update(self._target.fleet.call_each(untold, "stop", **asking).errors)

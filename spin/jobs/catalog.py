@@ -1,0 +1,88 @@
+"""Finding a project's jobs, by asking the nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from spin.cache import CacheFile
+from spin.errors import SpinError, UsageError, combine, name_some
+from spin.jobs.info import JobInfo, describe
+from spin.target import Target
+from spin_agent.jobs.model import Spec, State
+
+_REMEMBERED = 20
+
+
+@dataclass(frozen=True)
+class JobList:
+    jobs: list[JobInfo]  # newest first
+    unreachable: list[str]
+
+
+class Catalog:
+    def __init__(self, target: Target, job: str | None = None) -> None:
+        """Ask for all of the project's jobs, or for one by its full id."""
+        self._target = target
+        answers = target.fleet.call_each(target.members, "jobs", project=target.project.name, job=job)
+        self.errors = {node.name: error for node, error in answers.errors.items()}
+        self.specs: dict[str, Spec] = {}
+        states: dict[str, dict[str, State]] = {}
+        for node, answer in answers.values.items():
+            for problem in answer["unreadable"]:
+                target.reporter.warn(f"{node.name}: {problem}")
+            for record in answer["jobs"]:
+                self.specs[record["spec"]["id"]] = record["spec"]
+                states.setdefault(record["spec"]["id"], {})[node.name] = record["state"]
+        answered = {node.name for node in answers.values}
+        if self.errors:
+            launched: list[Spec] = _launched(target).read().get("specs", [])
+            unseen = [spec for spec in launched if answered.isdisjoint(spec["members"]) and job in (None, spec["id"])]
+            self.specs.update((spec["id"], spec) for spec in unseen)
+        clocks = target.fleet.clock_offsets()
+        self.jobs = [
+            describe(spec, states.get(spec["id"], {}), set(spec["members"]) - answered, clocks)
+            for spec in sorted(self.specs.values(), key=lambda spec: spec["submitted"], reverse=True)
+        ]
+
+    def listing(self, reference: str | None) -> JobList:
+        return JobList(self.jobs if reference is None else [self.find(reference)], list(self.errors))
+
+    def find(self, reference: str | None) -> JobInfo:
+        """By id, name (the latest) or unique prefix. With none, the owner's latest."""
+        if reference is None:
+            matches = [job for job in self.jobs if job.owner == self._target.owner][:1]
+        else:
+            matches = [job for job in self.jobs if job.id == reference]
+            matches = matches or [job for job in self.jobs if job.name == reference][:1]
+            matches = matches or [job for job in self.jobs if reference and job.id.startswith(reference)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise UsageError(f"{reference} could be {name_some(job.id for job in matches)}", "Give more of the id.")
+        if len(self.errors) == len(self._target.members):
+            raise combine(self.errors.values())
+        name, project = self._target.config.name, self._target.project.name
+        silent = f" ({name_some(self.errors)} did not answer)" if self.errors else ""
+        if reference is None:
+            raise SpinError(
+                f"you have no job of {project} on {name}{silent}", f"`spinctl run {name} -- CMD` starts one."
+            )
+        raise UsageError(f"{project} has no job {reference} on {name}{silent}", f"`spinctl jobs {name}` lists them.")
+
+    def find_to_stop(self, reference: str | None) -> JobInfo:
+        running = [job for job in self.jobs if job.owner == self._target.owner and job.state == "running"]
+        if reference is None and len(running) > 1:
+            raise UsageError(
+                f"several jobs are running: {name_some(job.id for job in running)}", "Name the one to stop."
+            )
+        return running[0] if reference is None and running else self.find(reference)
+
+
+def remember(target: Target, spec: Spec) -> None:
+    """So that the job can be listed, as unknown, when none of its nodes answers."""
+    cache = _launched(target)
+    cache.write({"specs": [spec, *cache.read().get("specs", [])][:_REMEMBERED]})
+
+
+def _launched(target: Target) -> CacheFile:
+    return CacheFile("launched", target.project.name, target.config.name)

@@ -1,0 +1,53 @@
+"""A quick command on many nodes. It is no job: it has no record, and ends with its connection."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from spin.config import Node
+from spin.errors import Refused, SpinError
+from spin.target import Target
+from spin.transport.fleet import each
+
+
+@dataclass(frozen=True)
+class NodeOutput:
+    name: str
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    error: str | None  # why the command did not run there
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    nodes: list[NodeOutput]
+
+    @property
+    def exit_code(self) -> int:
+        """That of the lowest failing rank."""
+        return next((node.exit_code for node in self.nodes if node.exit_code), 0)
+
+
+def execute(target: Target, nodes: Sequence[Node], command: Sequence[str], env: Mapping[str, str]) -> ExecResult:
+    def run(node: Node) -> NodeOutput:
+        try:
+            # Straight on the link: a command that may have run is never sent again.
+            pending = target.fleet.link(node).send(
+                "exec",
+                argv=command,
+                workdir=target.workdir,
+                subdir=target.project.subdir,
+                base_env=target.fleet.transport.base_env(node),
+                activate=target.config.activate,
+                env={**target.config.env, **env},
+            )
+            header, output = pending.result()
+        except SpinError as error:
+            missing = isinstance(error, Refused) and error.code == "127"
+            return NodeOutput(node.name, 127 if missing else 1, b"", b"", error.explanation)
+        split = header["stdout_size"]
+        return NodeOutput(node.name, header["exit_code"], output[:split], output[split:], None)
+
+    return ExecResult(list(each(nodes, run).all().values()))

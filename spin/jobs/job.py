@@ -1,0 +1,166 @@
+"""A handle on one job. The job itself lives on its nodes, and outlives this."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spin.config import Node, select_nodes
+from spin.errors import SpinError, UsageError, combine
+from spin.jobs.attendance import Attendance
+from spin.jobs.catalog import Catalog
+from spin.jobs.info import JobInfo
+from spin.jobs.logs import LogBlock, LogLine, LogQuery, merged
+from spin.target import Target
+from spin.values import Duration, NodeChoice, seconds, selector
+from spin_agent.jobs.model import Spec, Stack
+from spin_agent.jobs.verdict import group_stacks
+
+if TYPE_CHECKING:
+    from spin.sync.pull import PullResult
+
+
+@dataclass(frozen=True)
+class Stacks:
+    groups: list[list[Stack]]  # workers with equal stacks; the odd ones first
+    unreachable: list[str]
+
+
+class Job:
+    def __init__(self, target: Target, spec: Spec) -> None:
+        self.id = spec["id"]
+        self.name = spec["name"]
+        self.submitted = spec["submitted"]
+        self._target = target
+        self._spec = spec
+        self._nodes = [node for name in spec["members"] for node in target.members if node.name == name]
+        self._ended: JobInfo | None = None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} on {self._target.config.name}>"
+
+    @property
+    def node_names(self) -> list[str]:
+        """The nodes that it started on, in rank order."""
+        return self._spec["members"][: self._spec["size"]]
+
+    def info(self) -> JobInfo:
+        return Catalog(self._target, self.id).find(self.id)
+
+    def wait(self, timeout: Duration | None = None) -> JobInfo:
+        """Block until the job is over. How it ended is in the result; only a timeout raises."""
+        if self._ended is None:
+            with contextlib.closing(Attendance(self._target, self._spec, self._nodes)) as attendance:
+                self._ended = attendance.wait(seconds(timeout))
+        if self._ended is None:
+            raise SpinError(f"job {self.id} is still running", "Wait longer, or stop it.")
+        return self._ended
+
+    def stop(self, grace: Duration | None = None) -> JobInfo:
+        """TERM, then KILL after the grace. Returns when no process of the job is left on any node that answers."""
+        fleet = self._target.fleet
+        told = fleet.call_each(self._nodes, "stop", job=self.id, reason="stopped", grace=seconds(grace), lost=[])
+        if not told.values:
+            raise combine(told.errors.values())
+        with contextlib.closing(Attendance(self._target, self._spec, list(told.values))) as attendance:
+            info = attendance.wait()
+        assert info is not None
+        for node, error in told.errors.items():
+            fate = "it ends its part when the others tell it, or fall silent"
+            if not self._spec["linked"] or self._spec["keep_going"]:
+                fate = "its part may still be running, so stop the job again when it is back"
+            self._target.reporter.warn(f"{node.name}: {error.cause}; {fate}")
+        return info
+
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        nodes: NodeChoice = None,
+        tail: int | None = None,
+        since: Duration | None = None,
+        grep: str | None = None,
+    ) -> Iterator[LogLine]:
+        """Yield whole lines, merged by time. `tail` counts on each node; `since` is how long ago."""
+        for block in self.log_blocks(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep):
+            if not block.preview:
+                for text in block.data.decode(errors="replace").split("\n")[:-1]:
+                    yield LogLine(block.node, block.time, text)
+
+    def log_blocks(
+        self,
+        *,
+        follow: bool = False,
+        nodes: NodeChoice = None,
+        tail: int | None = None,
+        since: Duration | None = None,
+        grep: str | None = None,
+        raw: bool = False,
+    ) -> Iterator[LogBlock]:
+        """Like `logs`, in bulk, with previews of unfinished lines. With `raw`, one node's stored bytes."""
+        chosen = self._choose(nodes)
+        if raw and (grep or (nodes is not None and len(chosen) > 1)):
+            raise UsageError("--raw gives one node's stored bytes", "Choose one with --nodes, and leave out --grep.")
+        pattern = _compile(grep) if grep else None
+        ago = seconds(since)
+        query = LogQuery(self.id, tail, None if ago is None else time.time() - ago, raw)
+        with contextlib.ExitStack() as stack:
+            following = Attendance(self._target, self._spec, self._nodes) if follow else None
+            if following:
+                stack.callback(following.close)
+            blocks = merged(self._target, chosen[:1] if raw else chosen, query, following)
+            yield from _matching(blocks, pattern) if pattern else blocks
+            if following:
+                self._ended = following.wait()
+
+    def stacks(self) -> Stacks:
+        answers = self._target.fleet.call_each(self._nodes, "stacks", job=self.id)
+        if not answers.values:
+            answers.all()
+        stacks = [stack for answer in answers.values.values() for stack in answer["stacks"]]
+        return Stacks(group_stacks(stacks), [node.name for node in answers.errors])
+
+    def pull(
+        self,
+        *paths: str,
+        nodes: NodeChoice = None,
+        to: str | Path | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        live: bool = False,
+    ) -> PullResult:
+        """Fetch paths from where the job ran; with none, all that it wrote."""
+        from spin.sync.pull import PullOptions, pull
+
+        destination = Path(to).absolute() if to else self._target.project.root / "spin-out" / self.id
+        options = PullOptions(self.id, destination, dry_run, force, live)
+        return pull(self._target, self._choose(nodes), self._target.locate(paths) or None, options)
+
+    def _choose(self, nodes: NodeChoice) -> Sequence[Node]:
+        if nodes is None:
+            return self._nodes
+        chosen = [node for node in select_nodes(self._target.config, selector(nodes)) if node in self._nodes]
+        if not chosen:
+            raise UsageError(
+                f"job {self.id} did not run on {selector(nodes)}", f"Its nodes: {', '.join(self.node_names)}."
+            )
+        return chosen
+
+
+def _compile(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise UsageError(f"{text!r} is not a regular expression: {error}", "Escape it, or correct it.") from None
+
+
+def _matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:
+    for block in blocks:
+        lines = block.data.split(b"\n")[:-1]
+        if not block.preview and (kept := [line for line in lines if pattern.search(line.decode(errors="replace"))]):
+            yield block._replace(data=b"\n".join(kept) + b"\n")

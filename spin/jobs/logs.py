@@ -1,0 +1,188 @@
+"""Reading a job's output from all of its nodes, merged by time.
+
+Each node's reader asks for what follows its cursor, so after a lost connection nothing is missed or repeated. It asks
+only when there is room, so a slow consumer costs no memory, and never slows the job.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from spin.config import Node
+from spin.errors import Refused, SpinError, combine
+from spin.jobs.attendance import Attendance
+from spin.jobs.lines import LineCutter
+from spin.reporter import human_size
+from spin.target import Target
+from spin.transport.fleet import retry_pause
+from spin_agent.channel import in_background
+
+_POLL, _PREVIEW_POLL = 5.0, 0.1
+
+
+class LogBlock(NamedTuple):
+    node: str
+    time: float  # by this machine's clock
+    data: bytes  # whole lines; or, if raw, any bytes
+    preview: bool = False  # an unfinished line, such as a progress bar; it comes again when it is whole
+
+
+class LogLine(NamedTuple):
+    node: str
+    time: float
+    text: str
+
+
+class LogQuery(NamedTuple):
+    job: str
+    tail: int | None
+    since: float | None
+    raw: bool
+
+
+def merged(target: Target, nodes: Sequence[Node], query: LogQuery, following: Attendance | None) -> Iterator[LogBlock]:
+    changed = threading.Condition()
+    readers = [_Reader(target, node, query, following is not None, changed) for node in nodes]
+    try:
+        while True:
+            with changed:
+                ready = _take_ready(readers)
+                if not ready and not all(reader.done for reader in readers):
+                    changed.wait(0.25)
+            yield from ready
+            if not ready and _is_finished(readers, following):
+                break
+        yield from (block for reader in readers for block in reader.abandon())
+    finally:
+        for reader in readers:
+            reader.abandon()
+    if errors := [reader.error for reader in readers if reader.error]:
+        if following is None:
+            raise combine(errors)
+        names = ", ".join(name for error in errors for name in error.nodes)
+        target.reporter.warn(f"{names}: the last of its output could not be read")
+
+
+def _take_ready(readers: Sequence[_Reader]) -> list[LogBlock]:
+    """Take blocks in order of time, until a node that is still catching up runs out: its next may be earlier."""
+    ready: list[LogBlock] = []
+    while not any(reader.behind and not reader.blocks for reader in readers):
+        holding = [reader for reader in readers if reader.blocks]
+        if not holding:
+            break
+        earliest = min(holding, key=lambda reader: reader.blocks[0].time)
+        ready.append(earliest.take())
+    return ready
+
+
+def _is_finished(readers: Sequence[_Reader], following: Attendance | None) -> bool:
+    if any(reader.blocks or not (reader.done or reader.error) for reader in readers):
+        return False
+    if all(reader.done for reader in readers):
+        return not any(reader.blocks for reader in readers)
+    silent = {reader.node.name for reader in readers if not reader.done}
+    return following is not None and following.wait(0) is not None and silent <= following.silent()
+
+
+class _Reader:
+    def __init__(self, target: Target, node: Node, query: LogQuery, follow: bool, changed: threading.Condition) -> None:
+        self.node = node
+        self.blocks: collections.deque[LogBlock] = collections.deque()
+        self.behind = True
+        self.done = False
+        self.error: SpinError | None = None  # while the node does not answer
+        self._target, self._query, self._follow, self._changed = target, query, follow, changed
+        self._cursor = (0, 0) if query.tail is None and query.since is None else None
+        self._cutter = LineCutter()
+        self._time = 0.0
+        self._room = threading.Event()
+        self._abandoned = threading.Event()
+        self._room.set()
+        in_background(self._run)
+
+    def take(self) -> LogBlock:
+        if len(self.blocks) == 1:
+            self._room.set()
+        return self.blocks.popleft()
+
+    def abandon(self) -> list[LogBlock]:
+        """Stop reading, and return the unfinished line of a node that has gone."""
+        self._abandoned.set()
+        self._room.set()
+        return self._finish_line() if self.error else []
+
+    def _run(self) -> None:
+        pause = 0.25
+        while not (self.done or self._abandoned.is_set()):
+            try:
+                self._read()
+                pause = 0.25
+            except SpinError as error:
+                with self._changed:
+                    self.error = None if isinstance(error, Refused) and error.code == "unknown-job" else error
+                    self.behind, self.done = False, isinstance(error, Refused) or not self._follow
+                    self._changed.notify()
+                pause = retry_pause(error, pause)
+                self._abandoned.wait(0 if self.done else pause)
+
+    def _read(self) -> None:
+        fleet, query = self._target.fleet, self._query
+        clock = fleet.link(self.node).clock_offset
+        if self._cursor is None:
+            since = None if query.since is None else query.since + clock
+            self._cursor = fleet.call(self.node, "seek_log", job=query.job, tail=query.tail, since=since)["cursor"]
+        assert self._cursor is not None
+        attempt, offset = self._cursor
+        wait = (
+            0.0
+            if self.behind or self.error or not self._follow
+            else _PREVIEW_POLL
+            if self._cutter.has_news()
+            else _POLL
+        )
+        header, data = fleet.request(self.node, "read_log", job=query.job, attempt=attempt, offset=offset, wait=wait)
+        self._cursor = (header["attempt"], header["offset"] + len(data))
+
+        blocks = self._finish_line() if header["attempt"] != attempt else self._gap(header["offset"] - offset)
+        blocks += self._cut(header, data, clock)
+        done = header["over"] or not (self._follow or header["more"])
+        if done:
+            blocks += self._finish_line()
+        elif not header["more"] and (preview := self._cutter.preview(time.monotonic())):
+            blocks.append(LogBlock(self.node.name, self._time, preview, preview=True))
+
+        if blocks:
+            self._room.wait()  # one read is held while the one before it is consumed
+        with self._changed:
+            if blocks and not self._abandoned.is_set():
+                self._room.clear()
+                self.blocks.extend(blocks)
+            self.behind, self.done, self.error = header["more"] and not done, done, None
+            self._changed.notify()
+
+    def _cut(self, header: dict[str, Any], data: bytes, clock: float) -> list[LogBlock]:
+        marks = header["times"] or [(0, self._time + clock)]
+        starts = [0, *(offset - header["offset"] for offset, _ in marks[1:])]
+        blocks, now = [], time.monotonic()
+        for start, end, (_, at) in zip(starts, [*starts[1:], len(data)], marks, strict=True):
+            self._time = at - clock
+            if piece := data[start:end] if self._query.raw else self._cutter.feed(data[start:end], now):
+                blocks.append(LogBlock(self.node.name, self._time, piece))
+        return blocks
+
+    def _gap(self, size: int) -> list[LogBlock]:
+        if not size:
+            return []
+        text = f"{human_size(size)} of output was dropped here: the log passed `log_limit:`, or the disk was full"
+        if self._query.raw:
+            self._target.reporter.warn(f"{self.node.name}: {text}")
+            return []
+        return [*self._finish_line(), LogBlock(self.node.name, self._time, f"spin: {text}\n".encode())]
+
+    def _finish_line(self) -> list[LogBlock]:
+        rest = self._cutter.finish()
+        return [LogBlock(self.node.name, self._time, rest)] if rest else []

@@ -1,0 +1,35 @@
+"""How the library tells its caller what is going on. It never prints; `spinctl` supplies a Reporter that does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+
+class Reporter:
+    """Sends notes and warnings to the `spin` logger. Methods may be called from any thread."""
+
+    def note(self, text: str) -> None:
+        import logging
+
+        logging.getLogger("spin").info("%s", text)
+
+    def warn(self, text: str) -> None:
+        import logging
+
+        logging.getLogger("spin").warning("%s", text)
+
+    @contextlib.contextmanager
+    def progress(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Yield the function to call with each further number of bytes."""
+        yield lambda _: None
+
+    def ask_password(self, prompt: str) -> str | None:
+        return None
+
+
+def human_size(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

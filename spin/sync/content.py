@@ -1,0 +1,98 @@
+"""What is to be spread over nodes, and where its bytes come from."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from spin.config import Node
+from spin.errors import SpinError
+from spin.transport.link import Link
+from spin_agent.sync import chunks, manifest
+from spin_agent.sync.manifest import Manifest
+
+
+class SourceChanged(SpinError):
+    def __init__(self, path: str, nodes: Sequence[str] = ()) -> None:
+        super().__init__(f"{path} keeps changing while it is sent", "Let its writer finish, or ignore it.", nodes=nodes)
+        self.path = path
+
+
+class Content(abc.ABC):
+    holder: Node | None = None  # a node that offers it all to its peers
+
+    def __init__(self, files: Manifest) -> None:
+        self.files = files
+        self.snapshot = manifest.snapshot_id(files)
+
+    @functools.cached_property
+    def packed_manifest(self) -> bytes:
+        return manifest.compress(self.files)
+
+    @abc.abstractmethod
+    def pack(self, digests: Sequence[str]) -> bytes: ...
+
+    def guess(self, node_count: int) -> tuple[dict[str, Any] | None, bytes]:
+        """A delta from what the nodes probably have, and the chunks that they then need, if both are small."""
+        return None, b""
+
+
+class LocalContent(Content):
+    _DIRECT_BYTES = 1 << 20  # to all nodes together, before compression; beyond it, the relay's round trips pay off
+
+    def __init__(self, root: str, files: Manifest, deflate: bool, base: tuple[str, Manifest] | None = None) -> None:
+        super().__init__(files)
+        self._root = root
+        self._deflate = deflate
+        self._base = base
+
+    def pack(self, digests: Sequence[str]) -> bytes:
+        return self._pack(self._index, digests)
+
+    def guess(self, node_count: int) -> tuple[dict[str, Any] | None, bytes]:
+        if self._base is None or self._base[0] == self.snapshot:
+            return None, b""
+        snapshot, before = self._base
+        changed = {path: entry for path, entry in self.files.items() if before.get(path) != entry}
+        removed = list(before.keys() - self.files.keys())
+        delta_size = sum(len(path) + len(entry.data) for path, entry in changed.items()) + sum(map(len, removed))
+        if delta_size * node_count > self._DIRECT_BYTES // 2:
+            return None, b""
+        had = {entry.data for entry in before.values()}  # a rename or a copy needs no content
+        had.update(name for path in changed if path in before for name, _, _ in before[path].chunks())
+        fresh = {path: entry for path, entry in changed.items() if entry.data not in had}
+        sizes = {name: size for entry in fresh.values() for name, _, size in entry.chunks() if name not in had}
+        small = sizes and sum(sizes.values()) * node_count <= self._DIRECT_BYTES
+        payload = self._pack(chunks.ChunkIndex(self._root, fresh), list(sizes)) if small else b""
+        return {"base": snapshot, "changed": changed, "removed": removed}, payload
+
+    @functools.cached_property
+    def _index(self) -> chunks.ChunkIndex:
+        return chunks.ChunkIndex(self._root, self.files)
+
+    def _pack(self, index: chunks.ChunkIndex, digests: Sequence[str]) -> bytes:
+        found = []
+        for name in digests:
+            if (data := index.read(name)) is None:
+                raise SourceChanged(index.path_of(name)[len(self._root) + 1 :])
+            found.append(data)
+        return chunks.pack(found, self._deflate)
+
+
+class NodeContent(Content):
+    """Files on a node. They pass through the controller only for peers that cannot reach that node."""
+
+    def __init__(self, files: Manifest, holder: Node, link: Link, token: str) -> None:
+        super().__init__(files)
+        self.holder = holder
+        self._link = link
+        self._token = token
+
+    def pack(self, digests: Sequence[str]) -> bytes:
+        reply = self._link.send("chunks", token=self._token, digests=digests, deflate=True).result()
+        if reply.header["absent"]:
+            path = chunks.ChunkIndex("", self.files).path_of(reply.header["absent"][0])
+            raise SourceChanged(path[1:], [self._link.node])
+        return reply.payload

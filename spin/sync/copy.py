@@ -1,0 +1,70 @@
+"""Spreading a data set or a checkpoint over the nodes, outside snapshots."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from spin.config import Node
+from spin.errors import SpinError, name_some
+from spin.sync.content import Content, LocalContent, NodeContent, SourceChanged
+from spin.sync.push import report_side_effects
+from spin.sync.results import PushResult, summarise
+from spin.sync.scan import Hasher, Tree, walk
+from spin.sync.spread import Spread, new_token, retrying
+from spin.target import Target
+from spin.transport.fleet import each
+from spin_agent.sync import manifest
+
+
+def copy(target: Target, path: str, source: Node | None, nodes: Sequence[Node], force: bool) -> PushResult:
+    """`source` None is the project."""
+    fleet = target.fleet
+    sent_before = fleet.bytes_sent
+
+    def attempt() -> PushResult:
+        token = new_token()
+        content = _on_node(target, path, source, token) if source else _in_project(target, path)
+        connections = each([node for node in nodes if node != source], fleet.link)
+        replies = Spread(target, content, token=token, copy=True, force=force).run(connections)
+        for reply in replies.values():
+            reply["jobs"] = []  # new data disturbs no job
+        return summarise(content, replies, fleet.bytes_sent - sent_before)
+
+    try:
+        result = retrying(attempt, also=SourceChanged)
+    finally:
+        if source:
+            fleet.notify(source, "withdraw")
+    report_side_effects(target.reporter, result)
+    return result
+
+
+def _in_project(target: Target, path: str) -> Content:
+    root = target.project.root
+    if (root / path).is_dir():
+        tree = walk(root, None, path)
+    elif os.path.lexists(root / path):
+        tree = Tree(str(root), {path: os.lstat(root / path)})
+    else:
+        raise SpinError(f"{path} is not in the project", "Check the path, or name the node that has it with --from.")
+    if tree.special:
+        target.reporter.warn(f"skipping what is not a file, folder or link: {name_some(tree.special)}")
+    files = Hasher(str(root), path).manifest(tree, target.reporter)
+    return LocalContent(str(root), files, target.fleet.transport.compresses)
+
+
+def _on_node(target: Target, path: str, node: Node, token: str) -> Content:
+    where = {"workdir": target.workdir, "job": None}
+    listing = target.fleet.call(node, "list", **where, paths=[path], recursive=True)
+    if not listing["matched"]:
+        raise SpinError(f"{path} is not in the workspace", "`spinctl ls` shows what is.", nodes=[node.name])
+    paths = [name for name, kind, _ in listing["files"] if kind != "other"]
+    link = target.fleet.link(node)
+    offer = link.send("offer", **where, paths=paths, token=token, live=False).result()
+    for name, why in offer.header["skipped"].items():
+        raise SpinError(f"{name} cannot be copied: {why}", "Try again when it is whole.", nodes=[node.name])
+    files = manifest.decompress(offer.payload)
+    if strays := files.keys() - set(paths):
+        raise SpinError(f"it offered files that were not asked for: {name_some(sorted(strays))}", nodes=[node.name])
+    return NodeContent(files, node, link, token)

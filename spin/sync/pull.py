@@ -1,0 +1,232 @@
+"""Fetching files from nodes, each node's into a folder of its own.
+
+A file arrives whole and verified, or not at all. A node's answers are not trusted: no path may leave the folder, and
+nothing is written through a link. A local file is replaced only if an earlier pull wrote it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spin.cache import CacheFile
+from spin.config import Node
+from spin.errors import SpinError, name_some
+from spin.sync.spread import new_token, retrying
+from spin.target import Target
+from spin.transport.fleet import each
+from spin.transport.link import Link, Pending
+from spin_agent.refusal import Refusal
+from spin_agent.sync import chunks, manifest
+from spin_agent.sync.manifest import Entry, Manifest
+from spin_agent.sync.staging import Staging
+from spin_agent.sync.survey import remove_tree
+
+_FILES_PER_OFFER = 256
+_IN_FLIGHT = 4
+_CHANGING = "it is being written"
+_DIFFERENT = "a different local file is in the way"
+
+
+@dataclass
+class NodePull:
+    name: str
+    folder: str
+    fetched: list[str] = field(default_factory=list)  # or, in a dry run, would be
+    unchanged: int = 0
+    bytes_received: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)  # each path, and why
+    moved_aside: dict[str, str] = field(default_factory=dict)
+    shared_with: str | None = None  # the node in whose folder its files are, if they share a disk
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class PullResult:
+    nodes: list[NodePull]
+    dry_run: bool
+
+    @property
+    def complete(self) -> bool:
+        return not any(node.error or node.skipped for node in self.nodes)
+
+
+@dataclass(frozen=True)
+class PullOptions:
+    job: str | None
+    destination: Path
+    dry_run: bool
+    force: bool
+    live: bool
+
+
+def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, options: PullOptions) -> PullResult:
+    """`paths` None means all that jobs wrote."""
+    where = {"workdir": target.workdir, "job": options.job}
+    if paths is None:
+        listings = target.fleet.call_each(nodes, "outputs", **where, shared=target.config.shared)
+    else:
+        listings = target.fleet.call_each(nodes, "list", **where, paths=paths, recursive=True)
+        matched = {path for listing in listings.values.values() for path in listing["matched"]}
+        if not listings.errors and (absent := [path for path in paths if path not in matched]):
+            raise SpinError(f"no node has {name_some(absent)}", "`spinctl ls` shows what they have.")
+    if not listings.values:
+        listings.all()
+
+    pullers = {node: _Puller(target, node, options) for node in nodes}
+    seen: dict[tuple[object, ...], str] = {}  # the same inode and times on two nodes is one file on a shared disk
+    for node, listing in listings.values.items():
+        for path, kind, signature in listing["files"]:
+            if (first := seen.setdefault((path, *signature), node.name)) != node.name:
+                pullers[node].result.shared_with = first
+            elif kind != "other":
+                pullers[node].consider(path, signature)
+
+    errors = dict(listings.errors)
+    if options.dry_run:
+        for puller in pullers.values():
+            puller.result.fetched = list(puller.wanted)
+    else:
+        with target.reporter.progress("fetching", sum(sum(one.wanted.values()) for one in pullers.values())) as advance:
+            errors.update(each(listings.values, lambda node: pullers[node].run(advance)).errors)
+        with contextlib.suppress(OSError):
+            os.rmdir(options.destination / manifest.PRIVATE)
+    for node, error in errors.items():
+        pullers[node].result.error = error.explanation
+    return PullResult([puller.result for puller in pullers.values()], options.dry_run)
+
+
+class _Puller:
+    def __init__(self, target: Target, node: Node, options: PullOptions) -> None:
+        self._target, self._node, self._options = target, node, options
+        self._folder = str(options.destination / node.name)
+        self._stage = str(options.destination / manifest.PRIVATE / node.name)
+        self._cache = CacheFile("pulled", self._folder)
+        self._pulled: dict[str, Any] = self._cache.read().get("files", {})  # path -> [its signature there, and here]
+        self.wanted: dict[str, int] = {}
+        self.result = NodePull(node.name, self._folder)
+
+    def consider(self, path: str, signature: list[int]) -> None:
+        if not manifest.is_safe(path):
+            self.result.skipped[path] = "its name would lead out of the folder"
+        elif self._pulled.get(path) == [signature, self._local_signature(path)]:
+            self.result.unchanged += 1
+        else:
+            self.wanted[path] = signature[0]
+
+    def run(self, advance: Callable[[int], None]) -> None:
+        if not self.wanted:
+            return
+        try:
+            retrying(lambda: self._fetch_all(advance))
+            for _ in range(2):
+                changing = [path for path, why in self.result.skipped.items() if why == _CHANGING]
+                self.wanted = dict.fromkeys(changing, 0)
+                retrying(lambda: self._fetch_all(lambda _: None))
+            remove_tree(self._stage)
+        except (OSError, Refusal) as error:
+            refusal = Refusal.of(error)
+            raise SpinError(f"here: {refusal.cause}", "Mend that and pull again; what has arrived is kept.") from None
+        finally:
+            self._cache.write({"files": self._pulled})
+            self._target.fleet.notify(self._node, "withdraw")
+
+    def _fetch_all(self, advance: Callable[[int], None]) -> None:
+        while batch := list(itertools.islice(self.wanted, _FILES_PER_OFFER)):
+            self._fetch(self._target.fleet.link(self._node), batch, advance)
+            for path in batch:
+                del self.wanted[path]
+
+    def _fetch(self, link: Link, paths: list[str], advance: Callable[[int], None]) -> None:
+        token = new_token()
+        asking = {"workdir": self._target.workdir, "job": self._options.job, "live": self._options.live}
+        offer = link.send("offer", **asking, paths=paths, token=token).result()
+        offered, signatures = manifest.decompress(offer.payload), offer.header["signatures"]
+        files: Manifest = {}
+        donors = chunks.ChunkIndex()
+        for path in paths:
+            self.result.skipped.pop(path, None)
+            if path not in offered:
+                self.result.skipped[path] = str(offer.header["skipped"].get(path))
+            elif (local := self._local_entry(path)) and local.same_bytes(offered[path]):
+                self._pulled[path] = [signatures[path], self._local_signature(path)]
+                self.result.unchanged += 1
+            elif self._obstacle(path) and not self._options.force:
+                self.result.skipped[path] = _DIFFERENT
+            else:
+                files[path] = offered[path]
+                if local:
+                    donors.add_file(f"{self._folder}/{path}", local)
+
+        staging = Staging(self._stage, files)
+        staging.begin(keep_others=True)
+        staging.borrow(donors)
+        advance(max(sum(self.wanted[path] for path in paths) - staging.missing_bytes, 0))
+        self._download(link, token, staging, advance)
+        for path, entry in files.items():
+            if any(staging.lacks(name) for name, _, _ in entry.chunks()):
+                self.result.skipped[path] = _CHANGING
+            else:
+                self._place(staging.staged(path), path, entry, signatures[path])
+
+    def _download(self, link: Link, token: str, staging: Staging, advance: Callable[[int], None]) -> None:
+        asked: collections.deque[Pending] = collections.deque()
+
+        def receive(down_to: int) -> None:
+            while len(asked) > down_to:
+                pack, before = asked.popleft().result().payload, staging.missing_bytes
+                staging.accept(chunks.unpack(pack))
+                self.result.bytes_received += len(pack)
+                advance(before - staging.missing_bytes)
+
+        for batch in chunks.batches(staging.missing()):
+            asked.append(
+                link.send("chunks", token=token, digests=batch, deflate=self._target.fleet.transport.compresses)
+            )
+            receive(down_to=_IN_FLIGHT)
+        receive(down_to=0)
+
+    def _place(self, staged: str, path: str, entry: Entry, signature: list[int]) -> None:
+        if obstacle := self._obstacle(path):  # again: a link that was placed a moment ago may be above it
+            if not self._options.force:
+                self.result.skipped[path] = _DIFFERENT
+                return
+            aside = f"{self._folder}/{obstacle}.local-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+            os.rename(f"{self._folder}/{obstacle}", aside)
+            self.result.moved_aside[obstacle] = aside
+        if entry.size > manifest.CHUNK_SIZE:  # the node may be given back as soon as this returns
+            with open(staged, "rb") as file:
+                os.fsync(file.fileno())
+        os.utime(staged, ns=(signature[1], signature[1]), follow_symlinks=False)
+        os.makedirs(os.path.dirname(f"{self._folder}/{path}"), exist_ok=True)
+        os.replace(staged, f"{self._folder}/{path}")
+        self._pulled[path] = [signature, self._local_signature(path)]
+        self.result.fetched.append(path)
+
+    def _obstacle(self, path: str) -> str | None:
+        """Return what is in the way: a file or link above the path, or something at it that no pull put there."""
+        for folder in reversed(list(manifest.ancestors(path))):
+            above = f"{self._folder}/{folder}"
+            if os.path.islink(above) or (os.path.lexists(above) and not os.path.isdir(above)):
+                return folder
+        present = self._local_signature(path)
+        return path if present and present != self._pulled.get(path, [None, None])[1] else None
+
+    def _local_signature(self, path: str) -> list[int] | None:
+        try:
+            return list(manifest.signature(os.lstat(f"{self._folder}/{path}")))
+        except OSError:
+            return None
+
+    def _local_entry(self, path: str) -> Entry | None:
+        try:
+            return manifest.read_entry(f"{self._folder}/{path}")[0]
+        except (OSError, Refusal):
+            return None

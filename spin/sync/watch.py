@@ -1,0 +1,80 @@
+"""Pushing whenever the project changes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import watchfiles
+
+from spin.config import Node
+from spin.errors import SpinError
+from spin.reporter import Reporter
+from spin.sync.ignore import Ignore
+from spin.sync.push import Pusher
+from spin.sync.results import PushResult
+
+_SETTLE_MS = 10  # an editor's save is several events
+_TICK_MS = 250
+_RETRY_TICKS = 20
+
+
+def watch(
+    pusher: Pusher, nodes: Sequence[Node], force: bool, reporter: Reporter, stop: threading.Event | None
+) -> Iterator[PushResult]:
+    """Yield the first push, and each later one that changed something. Only the first may fail or be forced."""
+    last = pusher.push(nodes, force=force)
+    yield last
+    failure = None
+    while not (stop and stop.is_set()):
+        folders = set(pusher.tree.folders)
+        for tick, changed in enumerate(_ticks(pusher.tree.root, folders, stop)):
+            # The first tick looks for what changed before these folders were watched.
+            if not (changed or tick == 0 or (failure and tick % _RETRY_TICKS == 0)):
+                continue
+            try:
+                if changed or failure or pusher.current_snapshot() != last.snapshot:
+                    last, failure = pusher.push(nodes), None
+                    if last.changed or last.deleted:
+                        yield last
+            except SpinError as error:
+                if str(error) != failure:
+                    reporter.warn(f"{error} (still watching)")
+                failure = str(error)
+            if set(pusher.tree.folders) != folders:
+                break
+
+
+def _ticks(root: str, folders: set[str], stop: threading.Event | None) -> Iterator[bool]:
+    """Yield, a few times a second, whether anything that matters has changed.
+
+    Each folder is watched by itself: a recursive watch would spend the system's few watches on .venv and data sets.
+    """
+    ignore = Ignore(Path(root))
+    # watchfiles takes only names that are valid UTF-8; others are still pushed along with the next change.
+    paths = [f"{root}/{folder}" for folder in folders if folder.isprintable()]
+    try:
+        for changes in watchfiles.watch(
+            *paths,
+            watch_filter=None,
+            recursive=False,
+            step=_SETTLE_MS,
+            debounce=200,
+            rust_timeout=_TICK_MS,
+            yield_on_timeout=True,
+            stop_event=stop,
+            ignore_permission_denied=True,
+        ):
+            touched = {os.path.relpath(path, root) for _, path in changes}
+            if any(os.path.basename(path) in (".spinignore", ".gitignore") for path in touched):
+                ignore = Ignore(Path(root))
+                yield True
+            else:
+                yield any(ignore.excludes(path, os.path.isdir(f"{root}/{path}")) is None for path in touched)
+    except FileNotFoundError:  # a folder went before it could be watched
+        yield True
+    except OSError as error:
+        next_step = "Raise fs.inotify.max_user_watches, ignore large folders, or set WATCHFILES_FORCE_POLLING=1."
+        raise SpinError(f"the project cannot be watched: {error}", next_step) from None

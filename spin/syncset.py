@@ -1,0 +1,283 @@
+"""The Python API, which `spinctl` itself uses. Methods block, return typed results, and raise SpinError.
+
+Each imports what it needs when it is called, because imports are most of what a warm command costs.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spin import config
+from spin.config import Node, Project, SetConfig
+from spin.errors import UsageError
+from spin.reporter import Reporter
+from spin.target import Target
+from spin.transport.fleet import Fleet, each
+from spin.values import Duration, NodeChoice, seconds, selector
+
+if TYPE_CHECKING:
+    import threading
+
+    from spin.jobs.catalog import Catalog, JobList
+    from spin.jobs.clean import CleanResult
+    from spin.jobs.execute import ExecResult
+    from spin.jobs.info import JobInfo
+    from spin.jobs.job import Job, Stacks
+    from spin.jobs.logs import LogLine
+    from spin.status import Status
+    from spin.sync.listing import Listing
+    from spin.sync.pull import PullResult
+    from spin.sync.push import Pusher
+    from spin.sync.results import PushResult
+
+Folder = str | os.PathLike[str] | None
+
+
+class SyncSet:
+    """A project on a set of nodes. It keeps its connections until it is closed; jobs outlive it."""
+
+    def __init__(self, settings: SetConfig, project: Project, reporter: Reporter | None = None) -> None:
+        self.config = settings
+        self.project = project
+        reporter = reporter or Reporter()
+        self._target = Target(project, settings, Fleet(settings, reporter), reporter, config.owner())
+
+    # Sets.
+
+    @classmethod
+    def load(cls, name: str, folder: Folder = None, *, reporter: Reporter | None = None) -> SyncSet:
+        """Open a set for the project that `folder` is in, by default the current one."""
+        project = config.find_project(Path(folder) if folder else None)
+        return cls(config.load_set(name, project), project, reporter)
+
+    @staticmethod
+    def create(
+        name: str,
+        hosts: Sequence[str],
+        *,
+        identity: str | None = None,
+        jump: str | None = None,
+        workdir: str | None = None,
+        transport: str | None = None,
+    ) -> SetConfig:
+        return config.create_set(name, hosts, identity=identity, jump=jump, workdir=workdir, transport=transport)
+
+    @staticmethod
+    def list(folder: Folder = None) -> Sequence[SetConfig]:
+        return config.list_sets(_project_if_any(folder))
+
+    @staticmethod
+    def delete(name: str, folder: Folder = None, *, reporter: Reporter | None = None) -> None:
+        """Forget one of the user's sets. Nothing on its nodes changes."""
+        from spin.farewell import warn_of_running_jobs
+
+        project = _project_if_any(folder)
+        warn_of_running_jobs(name, reporter or Reporter())
+        config.delete_set(name, project)
+
+    def close(self) -> None:
+        self._target.fleet.close()
+
+    def __enter__(self) -> SyncSet:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<SyncSet {self.config.name} for {self.project.name}>"
+
+    # Files.
+
+    def push(self, *, nodes: NodeChoice = None, dry_run: bool = False, force: bool = False) -> PushResult:
+        """Make the workspaces match the project, the spares' too."""
+        return self._pusher.push(self._or_members(nodes), force=force, dry_run=dry_run)
+
+    def watch(
+        self, *, nodes: NodeChoice = None, force: bool = False, stop: threading.Event | None = None
+    ) -> Iterator[PushResult]:
+        """Push now, and again after every change, until `stop` is set."""
+        from spin.sync.watch import watch
+
+        return watch(self._pusher, self._or_members(nodes), force, self._target.reporter, stop)
+
+    def pull(
+        self,
+        *paths: str,
+        outputs: bool = False,
+        nodes: NodeChoice = None,
+        job: str | None = None,
+        to: str | Path | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        live: bool = False,
+    ) -> PullResult:
+        """Fetch paths, or all that jobs wrote, into spin-out/[<job>/]<node name>/."""
+        from spin.sync.pull import PullOptions, pull
+
+        if paths and outputs:
+            raise UsageError("paths and --outputs exclude each other", "Give one or the other.")
+        if job is not None:
+            return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live)
+        options = PullOptions(None, Path(to).absolute() if to else self.project.root / "spin-out", dry_run, force, live)
+        return pull(self._target, self._select(nodes), self._target.locate(paths) or None, options)
+
+    def copy(self, path: str, *, source: str | int, nodes: NodeChoice = None, force: bool = False) -> PushResult:
+        """Spread a path over the nodes, from one of them or from "local", the project."""
+        from spin.sync.copy import copy
+
+        sources = () if source == "local" else self._select(source)
+        [located] = self._target.locate([path])
+        if len(sources) > 1 or not located:
+            raise UsageError("copy takes one file or folder inside the project, from one node or from `local`")
+        return copy(self._target, located, sources[0] if sources else None, self._or_members(nodes), force)
+
+    def ls(
+        self, path: str = ".", *, recursive: bool = False, job: str | None = None, nodes: NodeChoice = None
+    ) -> Listing:
+        from spin.sync.listing import list_files
+
+        found = self._catalog().find(job) if job else None
+        chosen = self._select([node.name for node in found.nodes] if found and nodes is None else nodes)
+        return list_files(self._target, chosen, self._target.locate([path])[0], recursive, found.id if found else None)
+
+    # Jobs.
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        nodes: NodeChoice = None,
+        name: str | None = None,
+        push: bool = False,
+        env: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,
+        grace: Duration = 30,
+        keep_going: bool = False,
+        torch_env: bool = True,
+        literal: bool = False,
+        isolate: bool = False,
+        from_job: str | None = None,
+        restarts: int = 0,
+        stall_timeout: Duration | None = None,
+    ) -> Job:
+        """Start a job, and return as soon as it runs. `nodes` is "all", a choice, or by default the first node."""
+        from spin.jobs.job import Job
+        from spin.jobs.launch import as_start_errors, launch
+        from spin.jobs.options import RunOptions
+
+        earlier = self._catalog().find(from_job) if from_job else None
+        options = RunOptions(
+            command=command,
+            name=name,
+            env=env or {},
+            timeout=seconds(timeout),
+            grace=seconds(grace) or 0.0,
+            keep_going=keep_going,
+            torch_env=torch_env,
+            literal=literal,
+            isolate=isolate,
+            from_job=earlier.id if earlier else None,
+            restarts=restarts,
+            stall_timeout=seconds(stall_timeout),
+        )
+        if earlier and nodes is None:
+            ranks = [self._select(node.name)[0] for node in earlier.nodes]
+        else:
+            ranks = list(self.config.nodes if nodes == "all" else self._select(0 if nodes is None else nodes))
+        with as_start_errors():
+            spares = [node for node in self.config.spares if restarts and node not in ranks]
+            pushed = self._pusher.push([*ranks, *spares]).snapshot if push else None
+            spec = launch(self._target, ranks, spares, options, lambda: pushed or self._pusher.current_snapshot())
+        return Job(self._target, spec)
+
+    def job(self, reference: str | None = None) -> Job:
+        """Find a job by id, unique prefix or name; by default, the owner's latest."""
+        catalog = self._catalog()
+        return self._handle(catalog, catalog.find(reference))
+
+    def jobs(self, job: str | None = None) -> JobList:
+        """List the project's jobs, or just one."""
+        return self._catalog().listing(job)
+
+    def logs(
+        self,
+        job: str | None = None,
+        *,
+        follow: bool = False,
+        nodes: NodeChoice = None,
+        tail: int | None = None,
+        since: Duration | None = None,
+        grep: str | None = None,
+    ) -> Iterator[LogLine]:
+        return self.job(job).logs(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep)
+
+    def wait(self, job: str | None = None, *, timeout: Duration | None = None) -> JobInfo:
+        return self.job(job).wait(timeout)
+
+    def stop(self, job: str | None = None, *, grace: Duration | None = None) -> JobInfo:
+        """Stop a job everywhere. With none named, the owner's one running job."""
+        catalog = self._catalog()
+        return self._handle(catalog, catalog.find_to_stop(job)).stop(grace)
+
+    def stacks(self, job: str | None = None) -> Stacks:
+        return self.job(job).stacks()
+
+    # Nodes.
+
+    def exec(
+        self, command: Sequence[str], *, nodes: NodeChoice = None, env: Mapping[str, str] | None = None
+    ) -> ExecResult:
+        """Run a quick command on every node, and collect its output."""
+        from spin.jobs.execute import execute
+        from spin.jobs.options import check_command
+
+        check_command(command, env or {})
+        return execute(self._target, self._select(nodes), command, env or {})
+
+    def status(self) -> Status:
+        from spin.status import status
+
+        return status(self._target, self._target.members, self._pusher.current_snapshot())
+
+    def clean(self, *, older_than: Duration = "168h", job: str | None = None) -> CleanResult:
+        from spin.jobs.clean import clean
+
+        return clean(self._target, seconds(older_than) or 0.0, job)
+
+    def disconnect(self) -> None:
+        """End the warm connections, and the agents once they are idle. Jobs go on."""
+        each(self._target.members, self._target.fleet.disconnect).all()
+
+    @functools.cached_property
+    def _pusher(self) -> Pusher:
+        from spin.sync.push import Pusher
+
+        return Pusher(self._target)
+
+    def _catalog(self) -> Catalog:
+        from spin.jobs.catalog import Catalog
+
+        return Catalog(self._target)
+
+    def _handle(self, catalog: Catalog, info: JobInfo) -> Job:
+        from spin.jobs.job import Job
+
+        return Job(self._target, catalog.specs[info.id])
+
+    def _select(self, nodes: NodeChoice) -> tuple[Node, ...]:
+        return config.select_nodes(self.config, None if nodes == "all" else selector(nodes))
+
+    def _or_members(self, nodes: NodeChoice) -> tuple[Node, ...]:
+        return self._target.members if nodes is None else self._select(nodes)
+
+
+def _project_if_any(folder: Folder) -> Project | None:
+    try:
+        return config.find_project(Path(folder) if folder else None)
+    except config.NoProject:
+        return None

@@ -1,0 +1,40 @@
+"""A project on a set: what every operation needs to know."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from spin.config import Node, Project, SetConfig
+from spin.errors import UsageError
+from spin.reporter import Reporter
+from spin.transport.fleet import Fleet
+
+
+@dataclass(frozen=True)
+class Target:
+    project: Project
+    config: SetConfig
+    fleet: Fleet
+    reporter: Reporter
+    owner: str
+
+    @property
+    def workdir(self) -> str:
+        user = self.owner.replace("/", "_")
+        return self.config.workdir.replace("{user}", user).replace("{project}", self.project.name)
+
+    @property
+    def members(self) -> tuple[Node, ...]:
+        return self.config.nodes + self.config.spares
+
+    def locate(self, paths: Iterable[str]) -> list[str]:
+        """Turn paths as typed, relative to the current folder, into paths from the top of the workspace."""
+        located = []
+        for path in paths:
+            inner = os.path.relpath(os.path.join(self.project.root, self.project.subdir, path), self.project.root)
+            if inner.partition("/")[0] == "..":
+                raise UsageError(f"{path} is outside the project", "Give a path inside it.")
+            located.append("" if inner == "." else inner)
+        return located

@@ -1,0 +1,49 @@
+"""What every transport offers."""
+
+from __future__ import annotations
+
+import abc
+import os
+
+from spin.cache import key_of
+from spin.config import Node, SetConfig
+from spin.errors import UsageError
+from spin.reporter import Reporter
+from spin.transport import bootstrap
+from spin.transport.link import Link
+from spin_agent.channel import Channel
+from spin_agent.places import runtime_dir
+
+WARM_TIMEOUT = 3.0
+
+
+class Transport(abc.ABC):
+    compresses = True  # whether the wire is slow enough to be worth it
+
+    def __init__(self, config: SetConfig, reporter: Reporter) -> None:
+        if config.identity and not os.path.isfile(config.identity):
+            raise UsageError(f"the key {config.identity} does not exist", f"Correct `identity:` in {config.source}.")
+        self.config = config
+        self.reporter = reporter
+        self._sockets = runtime_dir(os.environ.get("XDG_RUNTIME_DIR"))
+
+    @abc.abstractmethod
+    def connect(self, node: Node) -> Link:
+        """Reach the node's agent, starting it if need be. Raises Unreachable."""
+
+    def disconnect(self, node: Node) -> None:  # noqa: B027  (most keep nothing)
+        """End what is kept warm on this machine."""
+
+    def base_env(self, node: Node) -> dict[str, str] | None:
+        """The environment that commands start from, if not that of the node's login shell."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release what this object holds."""
+
+    def _socket_path(self, *key: object) -> str:
+        return os.path.join(self._sockets, key_of(bootstrap.agent_version(), *key))
+
+    @staticmethod
+    def _connect_warm(node: Node, path: str) -> Link:
+        return Link(node.name, Channel.to_path(path, WARM_TIMEOUT))

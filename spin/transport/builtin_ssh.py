@@ -1,0 +1,242 @@
+"""SSH by the asyncssh library: for password logins, and for machines with no ssh binary.
+
+It runs on an event loop of its own thread, so it works beside a notebook's. Connections last as long as this object.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import random
+import shutil
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from spin.config import Node, SetConfig
+from spin.config.hosts import parse_destination
+from spin.reporter import Reporter
+from spin.transport import bootstrap, ssh_errors, ssh_settings
+from spin.transport.base import Transport
+from spin.transport.link import Link
+from spin_agent.channel import in_background
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # it imports ciphers that `cryptography` has deprecated
+    import asyncssh
+
+T = TypeVar("T")
+_TRIES = 4
+
+
+class BuiltinSsh(Transport):
+    def __init__(self, config: SetConfig, reporter: Reporter) -> None:
+        super().__init__(config, reporter)
+        self._password = os.environ.get("SPIN_SSH_PASSWORD")
+        self._asking = threading.Lock()
+        self._gates: dict[tuple[str, int], asyncio.Semaphore] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = in_background(self._loop.run_forever)
+
+    def connect(self, node: Node) -> Link:
+        connections = contextlib.ExitStack()
+        try:
+            process = self._wait(self._start(node, connections))
+        except BaseException:
+            self._loop.call_soon_threadsafe(connections.close)
+            raise
+        ours, theirs = socket.socketpair()
+        ours.settimeout(bootstrap.TIMEOUT)
+        ended = asyncio.run_coroutine_threadsafe(_carry(process, theirs, connections), self._loop)
+        try:
+            return bootstrap.greet(node.name, ours)
+        except OSError:
+            raise ssh_errors.unreachable(node, ssh_errors.explain(*ended.result(), self.config.python)) from None
+
+    def close(self) -> None:
+        self._wait(_cancel_others())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _start(self, node: Node, connections: contextlib.ExitStack) -> asyncssh.SSHClientProcess[bytes]:
+        tunnel = None
+        hops = [parse_destination(hop) for hop in self.config.jump.split(",")] if self.config.jump else []
+        try:
+            for hop in [*hops, node]:
+                tunnel = await self._log_in(node, hop, tunnel)
+                connections.callback(tunnel.close)
+            assert tunnel
+            command = bootstrap.shell_command(self.config.python)
+            return await tunnel.create_process(command, encoding=None, request_pty=False, x11_forwarding=False)
+        except (OSError, ValueError, asyncssh.Error, asyncio.TimeoutError) as error:
+            raise ssh_errors.unreachable(node, _explain(error)) from None
+
+    async def _log_in(
+        self, node: Node, hop: Node, tunnel: asyncssh.SSHClientConnection | None
+    ) -> asyncssh.SSHClientConnection:
+        given: dict[str, Any] = {"port": hop.port, "username": hop.user, "client_keys": self.config.identity}
+        settings = {name: value for name, value in given.items() if value}
+        settings["config"] = ssh_settings.config_files()[:1]
+        options = asyncssh.SSHClientConnectionOptions(host=hop.host, **settings)
+        client = _Client(options, self._ask_password, lambda: self._accepts_new_keys(hop))
+        gate = self._gates.setdefault((options.host, options.port), asyncio.Semaphore(8))
+        for tries in range(1, _TRIES + 1):
+            try:
+                async with gate:
+                    connecting = asyncssh.connect(
+                        hop.host,
+                        **settings,
+                        tunnel=tunnel or (),
+                        known_hosts=client.known_hosts,
+                        client_factory=lambda: client,
+                        keepalive_interval=5,
+                    )
+                    connection = await client.in_time(connecting)
+                break
+            except asyncssh.HostKeyNotVerifiable:
+                raise ssh_errors.unreachable(node, client.key_problem) from None
+            except (asyncssh.ConnectionLost, ConnectionResetError):
+                if tries == _TRIES or client.authenticating:
+                    raise
+                await asyncio.sleep(random.uniform(0.1, 0.3) * 2**tries)
+        if client.added_key:
+            self.reporter.note(f"{hop.name}: accepted its host key, which was new")
+        return connection
+
+    def _ask_password(self) -> str | None:
+        with self._asking:
+            if self._password is None:
+                self._password = self.reporter.ask_password(f"Password for the nodes of {self.config.name}") or ""
+            return self._password or None
+
+    def _accepts_new_keys(self, node: Node) -> bool:
+        """asyncssh ignores StrictHostKeyChecking, so ssh is asked, where there is one."""
+        files = ssh_settings.config_files()
+        settings = ssh_settings.effective(files[0], self.config, node) if files and shutil.which("ssh") else {}
+        return settings.get("stricthostkeychecking") != "true"
+
+
+class _Client(asyncssh.SSHClient):
+    """Accepts a new host key and refuses a changed one. Offers the password once, since failures earn a ban."""
+
+    def __init__(
+        self,
+        options: asyncssh.SSHClientConnectionOptions,
+        ask_password: Callable[[], str | None],
+        accepts_new_keys: Callable[[], bool],
+    ) -> None:
+        files = options.config.get("UserKnownHostsFile") or ["~/.ssh/known_hosts"]
+        assert isinstance(files, list)
+        self._file = os.path.expanduser(files[0])
+        known = [path for path in map(os.path.expanduser, [*files, "/etc/ssh/ssh_known_hosts"]) if os.path.isfile(path)]
+        self.known_hosts = asyncssh.read_known_hosts(known)
+        self.key_problem = ssh_errors.CHANGED_KEY
+        self.added_key = self.authenticating = self._offered = False
+        self._ask_password = ask_password
+        self._accepts_new_keys = accepts_new_keys
+
+    async def in_time(self, connecting: Any) -> asyncssh.SSHClientConnection:
+        """The time limit ends where a person may be typing."""
+        task: asyncio.Future[asyncssh.SSHClientConnection] = asyncio.ensure_future(connecting)
+        await asyncio.wait([task], timeout=ssh_settings.CONNECT_TIMEOUT)
+        if not (task.done() or self.authenticating):
+            task.cancel()
+            raise TimeoutError
+        return await task
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        if any(self.known_hosts.match(host, addr, None if port == 22 else port)[:3]):
+            return False
+        if not self._accepts_new_keys():
+            self.key_problem = ssh_errors.UNKNOWN_KEY
+            return False
+        os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
+        with open(self._file, "a") as file:
+            file.write(f"\n{host if port == 22 else f'[{host}]:{port}'} {key.export_public_key().decode()}")
+        self.added_key = True
+        return True
+
+    def begin_auth(self, username: str) -> None:
+        self.authenticating = True
+
+    async def password_auth_requested(self) -> str | None:
+        if self._offered:
+            return None
+        self._offered = True
+        answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        # Not the loop's executor, whose threads would keep the process alive after Ctrl-C at the prompt.
+        in_background(lambda: answer.get_loop().call_soon_threadsafe(answer.set_result, self._ask_password()))
+        return await answer
+
+    def kbdint_auth_requested(self) -> str | None:
+        return None if self._offered else ""
+
+    async def kbdint_challenge_received(
+        self, name: str, instructions: str, lang: str, prompts: Any
+    ) -> list[str] | None:
+        if not prompts:
+            return []
+        password = await self.password_auth_requested() if len(prompts) == 1 else None
+        return None if password is None else [password]
+
+
+async def _carry(
+    process: asyncssh.SSHClientProcess[bytes], pipe: socket.socket, connections: contextlib.ExitStack
+) -> tuple[int | None, str]:
+    """Copy bytes both ways until either side closes. Returns the remote exit code and stderr."""
+    reader, writer = await asyncio.open_unix_connection(sock=pipe)
+    said = bytearray()
+
+    async def copy(source: Any, sink: Any) -> None:
+        with contextlib.suppress(OSError, asyncssh.Error):
+            while data := await source.read(1 << 18):
+                sink.write(data)
+                await sink.drain()
+
+    async def listen() -> None:
+        with contextlib.suppress(OSError, asyncssh.Error):
+            while data := await process.stderr.read(4096):
+                said[:] = (said + data)[-4096:]
+            await process.wait_closed()
+
+    tasks = [
+        asyncio.ensure_future(job) for job in (copy(reader, process.stdin), copy(process.stdout, writer), listen())
+    ]
+    try:
+        await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+        if tasks[1].done():
+            await asyncio.wait(tasks[2:], timeout=2)
+        return process.exit_status, said.decode(errors="replace")
+    finally:
+        for task in tasks:
+            task.cancel()
+        writer.close()
+        connections.close()
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    if isinstance(error, asyncssh.PermissionDenied):
+        return ssh_errors.DENIED[0], "Check the user, and the key (`identity:`) or password (SPIN_SSH_PASSWORD)."
+    if isinstance(error, socket.gaierror):
+        return ssh_errors.UNKNOWN_HOST
+    if isinstance(error, ConnectionRefusedError):
+        return ssh_errors.REFUSED
+    if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError):
+        return ssh_errors.DROPPED
+    if isinstance(error, OSError | asyncio.TimeoutError) and not getattr(error, "filename", None):
+        return ssh_errors.NO_ANSWER
+    return f"the login failed: {error}", "Check the key and ~/.ssh/config, or use `transport: openssh`."

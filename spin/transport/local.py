@@ -1,0 +1,60 @@
+"""Nodes that are folders on this machine, running the same agent in the Python environment of spinctl."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+
+from spin.config import Node
+from spin.errors import Unreachable
+from spin.paths import state_dir
+from spin.transport import bootstrap
+from spin.transport.base import Transport
+from spin.transport.link import Link
+from spin_agent import gpus, records
+
+
+class Local(Transport):
+    compresses = False
+
+    def connect(self, node: Node) -> Link:
+        from spin.transport.pipe import PipeFailure, open_link
+
+        home = state_dir() / "local" / node.name
+        shortcut = self._socket_path(str(home), sys.executable)
+        if home.is_dir():
+            with contextlib.suppress(OSError):
+                return self._connect_warm(node, shortcut)
+        try:
+            home.mkdir(0o700, parents=True, exist_ok=True)
+            argv = [sys.executable, *bootstrap.FIRST_STAGE]
+            link, _ = open_link(node.name, argv, env=_own_env(), home=str(home), state=str(state_dir()))
+        except (OSError, PipeFailure) as failure:
+            cause = f"the agent did not start: {str(failure).strip().rpartition(chr(10))[2]}"
+            raise Unreachable(cause, f"Check that {state_dir()} is writable.", nodes=[node.name]) from None
+        records.remove(shortcut)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(link.agent_socket, shortcut)
+        return link
+
+    def base_env(self, node: Node) -> dict[str, str]:
+        """Each node gets its share of the cores and of the GPUs."""
+        env = _own_env()
+        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+        count = len(self.config.nodes)
+        position = self.config.nodes.index(node) if node in self.config.nodes else 0
+        share = len(self._devices) // count
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[position * share : (position + 1) * share])
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        env.setdefault("OMP_NUM_THREADS", str(max(cores // (count * max(share, 1)), 1)))
+        return env
+
+    @functools.cached_property
+    def _devices(self) -> list[str]:
+        return gpus.visible(os.environ)
+
+
+def _own_env() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(("SSH_", "SPIN_SSH_"))}
