@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
-from core import log
+from core import log, termination
 from core.errors import UserError
 from core.world import World, join, leave
 
@@ -69,8 +69,9 @@ def parse(parser: argparse.ArgumentParser, presets: Presets, argv: Sequence[str]
     return parser.parse_args(argv)
 
 
-def launch(main: Callable[[World, argparse.Namespace], None], args: argparse.Namespace) -> None:
-    """Run `main` as this process's rank. A UserError becomes one line and exit code 1."""
+def launch(main: Callable[[World, argparse.Namespace], None], args: argparse.Namespace) -> NoReturn:
+    """Run `main` as this process's rank, and exit. A UserError becomes one line and exit code 1."""
+    exit_code = 0
     try:
         world = join()
         _require_same_flags(world, args)
@@ -79,9 +80,11 @@ def launch(main: Callable[[World, argparse.Namespace], None], args: argparse.Nam
     except UserError as error:
         where = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
         sys.stderr.write(f"error{where}: {error}\n")
-        leave()
-        sys.exit(1)
+        exit_code = 1
+    except termination.Terminated:
+        exit_code = termination.EXIT_CODE
     leave()
+    sys.exit(exit_code)
 
 
 def _require_same_flags(world: World, args: argparse.Namespace) -> None:

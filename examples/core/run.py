@@ -50,15 +50,13 @@ class Run:
                         self._save(self.path if step == last_step else self._progress_path())
                 if self.world.any(terminated.is_set()):  # all ranks stop at one step, whichever got the signal
                     self._save_progress()
-                    raise SystemExit(termination.EXIT_CODE)
+                    raise termination.Terminated
 
         with termination.deferred(self._rescue) as terminated:
             try:
                 yield steps()
             except RuntimeError:  # which is how torch reports a lost peer
                 self._save_progress()
-                if terminated.is_set():
-                    raise SystemExit(termination.EXIT_CODE) from None
                 raise
 
     def _resume(self, job: str | None) -> None:

@@ -10,6 +10,10 @@ EXIT_CODE = 128 + signal.SIGTERM
 PATIENCE_SECONDS = 5  # well inside the 30 that torchrun allows between TERM and KILL
 
 
+class Terminated(Exception):
+    """All ranks have stopped, and saved, because one of them got TERM."""
+
+
 @contextmanager
 def deferred(rescue: Callable[[], None]) -> Iterator[threading.Event]:
     """Turn TERM into an event that the block can act on. If it has not ended soon after, call `rescue` and exit.

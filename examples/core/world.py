@@ -3,6 +3,7 @@
 Every method is a collective: all ranks call it, in the same order. Plain `python` is a world of one.
 """
 
+import gc
 import os
 import socket
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+
+# The optimiser imports this module anyway, and its default arguments capture the process group if there is one by then.
+# The group's threads would outlive `leave`, and now and then abort a finished run as the interpreter exits.
+import torch.distributed.nn
 
 from core.errors import UserError
 
@@ -92,6 +97,7 @@ def join() -> World:
 
 def leave() -> None:
     if dist.is_initialized():
+        gc.collect()  # a DDP model in a reference cycle would keep the group alive too
         dist.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ With `torchrun=N`, each node is a real torchrun with N workers. Otherwise each i
 torchrun would give it and forked from a server that has already imported torch, which saves ten seconds a job.
 """
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import re
 import runpy
@@ -67,8 +67,12 @@ class Job:
         return [self.exit_code(node) for node in range(len(self.folders))]
 
     def succeeds(self):
-        for node, code in enumerate(self.exit_codes()):
-            assert code == 0, self.output(node)
+        running = {process.sentinel: node for node, process in enumerate(self._processes)}
+        while running:  # in the order they end, since torchrun waits minutes for a peer that has failed
+            ended = multiprocessing.connection.wait(running, PATIENCE_SECONDS)
+            assert ended, self.output()
+            node = running.pop(ended[0])
+            assert self.exit_code(node) == 0, self.output(node)
         return self
 
     def fails(self, message):

@@ -84,6 +84,7 @@ def test_a_number_out_of_range_is_bad_usage(flag, capsys):
     assert "expected a" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_copy_needs_only_torch_numpy_and_requests(tmp_path):
     shutil.copy(EXAMPLES / "train.py", tmp_path)
     shutil.copytree(EXAMPLES / "core", tmp_path / "core")
@@ -93,7 +94,8 @@ def test_a_copy_needs_only_torch_numpy_and_requests(tmp_path):
     imported = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split()
 
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages - {"torch", "numpy", "requests"} == {"train", "core"}
+    generated_by_torch = {name for name in packages if name.startswith("_")}
+    assert packages - generated_by_torch - {"torch", "numpy", "requests"} == {"train", "core"}
 
 
 @pytest.mark.slow

@@ -39,8 +39,9 @@ def workload(request, start, give, text):
         command = f"train_gpt2.py --model {folder} --data corpus.txt --sequence_length 8 --learning_rate 0.01"
         return Workload(command, "--num_iterations", "ckpt/gpt2.pt", batch_is_global=True, dropout="")
     start(f"softmax1.py init --data corpus.txt --tokenizer {folder}", "one", "b").succeeds()
-    command = f"softmax1.py train --softmax1 {SHAPE} --log_every 1 --eval_batches 1 --learning_rate 4"
-    return Workload(f"{command} --warmup_steps 2000", "--steps", "out/softmax1/softmax1.pt", batch_is_global=True)
+    command = f"softmax1.py train --softmax1 {SHAPE} --log_every 1 --eval_every 1000 --eval_batches 1"
+    command += " --learning_rate 4 --warmup_steps 2000"
+    return Workload(command, "--steps", "out/softmax1/softmax1.pt", batch_is_global=True)
 
 
 def saved(job, workload, node=0):
@@ -68,7 +69,9 @@ def test_a_killed_job_resumes_exactly_on_a_fresh_rank_0(workload, start):
     unbroken = start(command, "one", "other").succeeds()
 
     assert min(resumed.values()) > 2
-    assert killed.values() | resumed.values() == unbroken.values()
+    assert max(resumed.values()) == max(unbroken.values())
+    for job in (killed, resumed):  # a step that was taken just before the kill may be saved but not logged
+        assert job.values().items() <= unbroken.values().items()
     torch.testing.assert_close(saved(resumed, workload)["model"], saved(unbroken, workload)["model"], rtol=0, atol=0)
     assert saved(resumed, workload)["history"] == saved(unbroken, workload)["history"]
 
