@@ -1,0 +1,78 @@
+"""Worlds to test in. Clusters are shared between tests, unless a test breaks its nodes; projects never are."""
+
+import contextlib
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.cluster import LocalCluster, LoopbackCluster, NamespaceCluster
+from tests.world import World
+
+SHARED_NODES = 4
+
+
+def require(missing):
+    """Skip, saying what is missing. CI has everything, so there it fails."""
+    if missing and os.environ.get("CI"):
+        pytest.fail(f"this test must not skip in CI: {missing}")
+    if missing:
+        pytest.skip(missing)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with contextlib.ExitStack() as stack:
+        clusters = {}
+
+        def get(kind):
+            if kind not in clusters:
+                options = {} if kind is LocalCluster else {"venv": sys.prefix}
+                clusters[kind] = stack.enter_context(kind(SHARED_NODES, **options))
+            return clusters[kind]
+
+        yield get
+
+
+@pytest.fixture(params=["local", "openssh", "asyncssh"])
+def world(request, shared_cluster):
+    """Two nodes (of four), over every transport. Without root or sshd, the ssh binary talks to asyncssh's server."""
+    kind = LocalCluster if request.param == "local" else LoopbackCluster
+    if request.param == "openssh":
+        require(not shutil.which("ssh") and "there is no ssh")
+        if os.environ.get("CI") or not NamespaceCluster.available():
+            kind = NamespaceCluster
+    with contextlib.closing(World(shared_cluster(kind), request.param)) as world:
+        yield world
+
+
+@pytest.fixture
+def local_world(shared_cluster):
+    """For what does not depend on the transport."""
+    with contextlib.closing(World(shared_cluster(LocalCluster))) as world:
+        yield world
+
+
+@pytest.fixture
+def ssh_world(shared_cluster):
+    """Stock OpenSSH hosts, which the test must leave as it found them."""
+    require(NamespaceCluster.available())
+    with contextlib.closing(World(shared_cluster(NamespaceCluster))) as world:
+        yield world
+
+
+@pytest.fixture
+def own_world():
+    """Make a world on a cluster of the test's own: `own_world(3, shared_home=True)`. All nodes are in the set."""
+    with contextlib.ExitStack() as stack:
+
+        def make(count=2, *, kind=NamespaceCluster, transport=None, **options):
+            if kind is NamespaceCluster:
+                require(NamespaceCluster.available(delay=bool(options.get("delay"))))
+            if kind is not LocalCluster:
+                options.setdefault("venv", sys.prefix)
+            cluster = stack.enter_context(kind(count, **options))
+            return stack.enter_context(contextlib.closing(World(cluster, transport, count)))
+
+        yield make
