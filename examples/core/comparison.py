@@ -56,6 +56,7 @@ def _plot_kurtosis(axes: Axes, arms: list[Arm]) -> None:
         axes.barh(rows, [tails.kurtosis for tails in arm.tails.values()], height, align="edge", label=arm.name)
     axes.set_yticks(range(len(names)), names, fontsize=8)
     axes.invert_yaxis()
-    axes.set_xscale("symlog")  # a few tensors can have tails a thousand times heavier than the rest
-    axes.set(title="Excess kurtosis", xlabel="0 is a normal distribution; logarithmic beyond 2")
+    if axes.get_xlim()[1] > 20:  # after long training, a few tensors dwarf the rest
+        axes.set_xscale("symlog")
+    axes.set(title="Excess kurtosis", xlabel="0 is a normal distribution")
     axes.legend()
