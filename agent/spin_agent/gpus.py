@@ -7,11 +7,13 @@ import csv
 import math
 import shutil
 import subprocess
-from typing import Mapping, TypedDict
+from typing import Iterator, Mapping, TypedDict
 
-_FIELDS = ("index", "uuid", "name", "utilization.gpu", "memory.used", "memory.total")
+_FIELDS = "index,uuid,name,utilization.gpu,memory.used,memory.total"
 _TIMEOUT = 10.0
 _FAILURES = {9: "the NVIDIA driver is not loaded", 15: "a GPU has fallen off the bus"}
+
+_killed: list[subprocess.Popen[bytes]] = []  # for taking too long; in a stuck driver they may never die
 
 
 class Gpu(TypedDict):
@@ -23,29 +25,36 @@ class Gpu(TypedDict):
     memory_total: float | None
 
 
+class App(TypedDict):
+    """A process that holds a GPU."""
+
+    gpu_uuid: str
+    pid: int | None  # in a container it is the host's, so it must never be signalled
+    memory: float | None  # MiB
+
+
 def query(env: Mapping[str, str]) -> tuple[list[Gpu], str | None]:
     """Return the GPUs, and what is wrong if nvidia-smi is there but does not work."""
-    program = shutil.which("nvidia-smi", path=env.get("PATH"))
-    if program is None:
-        return [], None
-    argv = [program, f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
-    child = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    try:
-        output, _ = child.communicate(timeout=_TIMEOUT)
-    except subprocess.TimeoutExpired:
-        child.kill()  # and no wait: in a stuck driver it may never die
-        return [], f"nvidia-smi did not answer in {_TIMEOUT:.0f} s"
-    problem = (
-        _FAILURES.get(child.returncode, f"nvidia-smi exited with {child.returncode}") if child.returncode else None
-    )
-    return parse(output.decode(errors="replace")), problem
+    output, problem = _ask(env, f"--query-gpu={_FIELDS}")
+    return parse(output), problem
+
+
+def compute_apps(env: Mapping[str, str]) -> list[App] | None:
+    """Return the processes that hold a GPU, or None if nvidia-smi is there but does not work."""
+    output, problem = _ask(env, "--query-compute-apps=gpu_uuid,pid,used_gpu_memory")
+    if problem:
+        return None
+    return [
+        App(gpu_uuid=uuid, pid=int(pid) if pid.isdecimal() else None, memory=_number(memory))
+        for uuid, pid, memory in (row for row in _rows(output) if len(row) == 3)
+    ]
 
 
 def parse(output: str) -> list[Gpu]:
     gpus: list[Gpu] = []
-    for line in output.splitlines():
-        with contextlib.suppress(ValueError, csv.Error):
-            index, uuid, *name, utilization, used, total = next(csv.reader([line], skipinitialspace=True))
+    for row in _rows(output):
+        with contextlib.suppress(ValueError):
+            index, uuid, *name, utilization, used, total = row
             gpus.append(
                 Gpu(
                     index=int(index),
@@ -65,6 +74,39 @@ def visible(env: Mapping[str, str]) -> list[str]:
     if chosen is None:
         return [str(gpu["index"]) for gpu in query(env)[0]]
     return [device for device in map(str.strip, chosen.split(",")) if device not in ("", "-1", "NoDevFiles")]
+
+
+def _ask(env: Mapping[str, str], question: str) -> tuple[str, str | None]:
+    """Return what nvidia-smi printed, and what went wrong. Where there is no such program, neither."""
+    program = shutil.which("nvidia-smi", path=env.get("PATH"))
+    if program is None:
+        return "", None
+    hangs = f"nvidia-smi did not answer in {_TIMEOUT:.0f} s"
+    if any(child.poll() is None for child in _killed):  # another would only pile up behind it
+        return "", hangs
+    _killed.clear()
+    argv = [program, question, "--format=csv,noheader,nounits"]
+    try:
+        child = subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        output, _ = child.communicate(timeout=_TIMEOUT)
+    except OSError as error:
+        return "", f"nvidia-smi cannot be run: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=1)
+        _killed.append(child)
+        return "", hangs
+    code = child.returncode
+    return output.decode(errors="replace"), _FAILURES.get(code, f"nvidia-smi exited with {code}") if code else None
+
+
+def _rows(output: str) -> Iterator[list[str]]:
+    for line in output.splitlines():
+        with contextlib.suppress(csv.Error):
+            yield [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
 
 
 def _number(cell: str) -> float | None:
