@@ -3,7 +3,7 @@
 - A message is its sender's whole status, so a lost, late or repeated one does no harm.
 - Each member reports to the coordinator, the first member of the plan that it has not lost, which answers. A member
   that is silent for `lost_after` is lost for the rest of the attempt.
-- Whoever loses a rank, or hears that one has failed, ends its own processes.
+- A rank ends its processes when it loses another, hears that one has failed, or loses enough spares to be outvoted.
 - When every rank has ended or is lost, the coordinator gives the verdict or proposes the next attempt. That needs the
   votes of a strict majority of all members, and each votes once per attempt, so no two plans for one attempt can win.
 - A plan that leaves a lost rank behind waits until that rank has surely noticed, and ended its processes.
@@ -20,6 +20,7 @@ from .verdict import Evidence
 
 _COLLATERAL_PAUSE = 0.5  # lets the guilty node show its own fault before it is signalled
 _LONGEST_BACKOFF = 60.0
+_TORCHRUN_PATIENCE = 35.0  # after one worker's failure it gives the rest 30 s, which no setting changes
 
 
 class Phase(enum.Enum):
@@ -67,6 +68,7 @@ class Council:
         self.port = 0
         self.last_output = now
         self.beat = min(1.0, rules["lost_after"] / 6)
+        self._majority = len(rules["members"]) // 2 + 1
         self._deadline = None if rules["timeout"] is None else now + rules["timeout"]
         self._sequence = 0
         self._next_beat = now
@@ -90,6 +92,7 @@ class Council:
         self._window = 1  # how many candidates for coordinator are asked at once
         self._start_at = now + plan["delay"]
         self._halt_at: float | None = None
+        self._spared_until = now
         self._reports: dict[str, tuple[Status, float]] = {}  # with the time of arrival
         self._heard: dict[str, float] = {}  # of each watched member: when last heard, or first expected
         self._lost: dict[str, float] = {}
@@ -108,6 +111,11 @@ class Council:
 
     def request_stop(self, reason: str, grace: float) -> None:
         self.stop = (self.stop[0], min(self.stop[1], grace)) if self.stop else (reason, grace)
+
+    def failing(self, now: float) -> None:
+        """torchrun is ending its workers. The others need not wait, but only its own exit will say why."""
+        if self.phase is Phase.RUNNING and self._halt_at is None and not self.rules["keep_going"]:
+            self._halt_at, self._spared_until = now + _COLLATERAL_PAUSE, now + _TORCHRUN_PATIENCE
 
     def exited(self, result: Outcome, when: float, now: float) -> None:
         """The command has ended, by itself or halted. Its other processes may live on."""
@@ -191,7 +199,7 @@ class Council:
     def _notice_silence(self, now: float, on_beat: bool) -> None:
         for member in [member for member, last in self._heard.items() if now - last > self.rules["lost_after"]]:
             self._lost[member] = self._heard.pop(member)
-            if member in self._ranks and not self.rules["keep_going"] and not self._has_finished(member):
+            if self._cannot_go_on_without(member):
                 self.halt = self.halt or "failure"
         while self.coordinator in self._lost:
             self._lead += 1
@@ -203,6 +211,17 @@ class Council:
                 self._window = min(2 * self._window, len(self._order))
             watched = self._order[self._lead : min(self._lead + self._window, self._position)]
         self._heard = {member: self._heard.get(member, now) for member in watched if member not in self._lost}
+
+    def _cannot_go_on_without(self, member: str) -> bool:
+        if self.me not in self._ranks:
+            return False  # a spare's own outage must not end a healthy attempt
+        needed = member in self._ranks and not self.rules["keep_going"] and not self._has_finished(member)
+        return needed or self._is_outvoted()
+
+    def _is_outvoted(self) -> bool:
+        """Whether the lost members could authorise the next attempt among themselves."""
+        may_restart = self.plan["attempt"] < self.rules["restarts"] and not self.rules["keep_going"]
+        return may_restart and len(self._lost) >= self._majority
 
     def _has_finished(self, member: str) -> bool:
         """Whether losing it costs nothing. With restarts it always does: it may be starting an attempt without us."""
@@ -228,7 +247,7 @@ class Council:
         elif self.phase is Phase.WAITING and now >= self._start_at:
             self.last_output = now
             self._enter(Phase.RUNNING)
-        elif self.phase is Phase.RUNNING and reason:
+        elif self.phase is Phase.RUNNING and reason and (self.stop or now >= self._spared_until):
             self.halted_by = reason
             self._enter(Phase.ENDING)
 
@@ -247,19 +266,21 @@ class Council:
         self._proposal = self._proposal or self._next_plan(reached, statuses, now)
         self.vote = self.vote or self.me
         votes = [self.vote, *(status["vote"] for status in statuses.values())]
-        majority = len(self.rules["members"]) // 2 + 1
-        if self._proposal is None or votes.count(self.me) + votes.count(None) < majority:
+        if self._proposal is None or votes.count(self.me) + votes.count(None) < self._majority:
             self.verdict = reached
-        elif votes.count(self.me) >= majority:
+        elif votes.count(self.me) >= self._majority:
             self._begin(self._proposal, now)
 
     def _evidence(self, member: str, witnesses: int) -> Evidence:
         if member == self.me and self.outcome:
+            if self.halted_by == "failure" and self._is_outvoted() and self._ranks.isdisjoint(self._lost):
+                return Evidence(member, self.outcome_time, verdict.lost("it lost touch with most of the spares"))
             return Evidence(member, self.outcome_time, self.outcome)
         if member in self._reports:
             status, at = self._reports[member]
             result = status["outcome"]
-            if result and (member not in self._lost or result["fault"] or self._has_finished(member)):
+            own_fault = result and result["fault"] and not result["fault"]["collateral"]
+            if result and (member not in self._lost or own_fault or self._has_finished(member)):
                 return Evidence(member, at - status["age"], result)
         message = f"it did not answer {self.me} for {self.rules['lost_after']:g} s"
         if 2 * witnesses <= len(self.rules["members"]):
@@ -280,7 +301,8 @@ class Council:
         delay = min(2.0 ** min(self.plan["attempt"], 10), _LONGEST_BACKOFF)
         if vacancies:
             # A rank that we lose may hear us to the last, notice only `lost_after` later, and then use its grace.
-            last_heard = max(self._lost[member] for member in vacancies)
+            # With no rank on this side, the other gives up only once it has lost the last of our voters.
+            last_heard = max(self._lost[member] for member in vacancies) if self.me in self._ranks else now
             delay = max(delay, last_heard + 2 * (self.rules["lost_after"] + self.beat) + self.rules["grace"] - now)
         return Plan(
             attempt=self.plan["attempt"] + 1,
@@ -297,6 +319,8 @@ class Council:
         recipients, self._owed = self._owed, set()
         if news != self._announced or (on_beat and self.coordinator != self.me):
             recipients.update(self._heard)
+        if news != self._announced and self.phase is Phase.OVER:  # those who lost the coordinator rely on us instead
+            recipients.update(self._reports.keys() - self._lost.keys())
         self._announced = news
         if not recipients:
             return []

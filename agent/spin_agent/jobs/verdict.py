@@ -49,7 +49,13 @@ def judge(rules: Rules, evidence: Sequence[Evidence], attempt: int, witnesses: i
 
 def best(verdicts: Iterable[Verdict]) -> Verdict | None:
     """Each side of a split reaches its own verdict. This picks the one that counts, the same for whoever asks."""
-    return min(verdicts, key=lambda one: (-one["attempt"], -one["witnesses"], one["decider"]), default=None)
+
+    def doubt(one: Verdict) -> tuple[int, bool, int, bool, str]:
+        # Success takes a report from every rank, whereas a loss is only a guess from silence.
+        guessed = one["cause"] is not None and one["cause"]["kind"] == "node-lost"
+        return -one["attempt"], one["state"] != "succeeded", -one["witnesses"], guessed, one["decider"]
+
+    return min(verdicts, key=doubt, default=None)
 
 
 def succeeded(result: Outcome) -> bool:

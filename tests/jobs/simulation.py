@@ -1,0 +1,142 @@
+"""Councils on a simulated network, with simulated processes. Everything follows from the seed."""
+
+import collections
+import heapq
+import itertools
+import random
+
+from spin_agent.jobs.council import Council, Phase
+from spin_agent.jobs.model import Plan, Rules, fault, outcome
+
+TICK = 0.25
+LOST_AFTER, GRACE = 12.0, 5.0
+FOR_EVER = float("inf")
+
+
+class Run:
+    """One member's processes in one attempt."""
+
+    def __init__(self, node, plan, start):
+        self.node, self.plan, self.start = node, plan, start
+        self.end = FOR_EVER
+        self.exit = None  # (when, outcome)
+
+
+class Simulation:
+    def __init__(self, seed, ranks, spares=0, *, loss=0.1, latency=0.7, work=FOR_EVER, council=Council, **rules):
+        """An attempt succeeds after `work` seconds. A message is lost, or takes up to `latency`, or does so twice."""
+        self.random = random.Random(seed)
+        self.names = [f"n{index}" for index in range(ranks + spares)]
+        self.ranks, self.spares = self.names[:ranks], self.names[ranks:]
+        defaults = {"timeout": None, "stall_timeout": None, "restarts": 0, "keep_going": False}
+        self.rules = Rules(members=self.names, grace=GRACE, lost_after=LOST_AFTER, **defaults | rules)
+        self.now = 0.0
+        self.loss, self.latency, self.work = loss, latency, work
+        self.runs = []
+        self.plans = collections.defaultdict(list)  # every distinct plan that any member has adopted, by attempt
+        self.silent = set()  # members whose processes print nothing
+        self._clocks = {name: self.random.randrange(10**6) for name in self.names}
+        plan = Plan(attempt=0, ranks=self.ranks, spares=self.spares, port=1, delay=0, after=None)
+        self.councils = {name: council(self.rules, name, plan, self._clocks[name]) for name in self.names}
+        for port, member in enumerate(self.councils.values()):
+            member.port = port
+        self.live = dict(self.councils)
+        self._running = {}
+        self._blocks = []
+        self._agenda = []
+        self._order = itertools.count()
+
+    # Faults.
+
+    def at(self, when, action, *arguments):
+        heapq.heappush(self._agenda, (when, next(self._order), action, arguments))
+
+    def block(self, senders, receivers, duration=FOR_EVER):
+        self._blocks.append((set(senders), set(receivers), self.now + duration))
+
+    def split(self, group, duration=FOR_EVER):
+        rest = set(self.names) - set(group)
+        self.block(group, rest, duration)
+        self.block(rest, group, duration)
+
+    def crash(self, name):
+        self.live.pop(name, None)
+        if run := self._running.pop(name, None):
+            run.end = self.now
+
+    def fail(self, name, after=0.0, collateral=False):
+        found = fault("exit", "exception", f"{name} failed") | {"collateral": collateral}
+        if (run := self._running.get(name)) and not run.exit:
+            run.exit = (self.now + after, outcome(7, None, found))
+
+    def stop(self, name):
+        self.councils[name].request_stop("stopped", GRACE)
+
+    # Time.
+
+    def run(self, until):
+        while self.live and self.now < until:
+            self.now += TICK
+            while self._agenda and self._agenda[0][0] <= self.now:
+                _, _, action, arguments = heapq.heappop(self._agenda)
+                action(*arguments)
+            for name, council in list(self.live.items()):
+                self._turn(name, council)
+        return self
+
+    def _turn(self, name, council):
+        clock = self._clocks[name] + self.now
+        if name not in self.silent:
+            council.last_output = clock
+        for receiver, status in council.advance(clock):
+            self._send(name, receiver, status)
+        known = self.plans[council.plan["attempt"]]
+        if not any(council.plan is plan or council.plan == plan for plan in known):
+            known.append(council.plan)
+        self._tend_processes(name, council, clock)
+        if council.may_leave():
+            del self.live[name]
+
+    def _tend_processes(self, name, council, clock):
+        run = self._running.get(name)
+        if run is None:
+            if council.phase is Phase.RUNNING:
+                self.runs.append(self._running.setdefault(name, Run(name, council.plan, self.now)))
+            return
+        if run.exit is None and council.halted_by:
+            took = self.random.choice([0, 0, GRACE - TICK])
+            run.exit = (self.now + took, outcome(143, council.halted_by))
+        elif run.exit is None and self.now >= run.start + self.work:
+            run.exit = (self.now, outcome(0))
+        if run.exit and self.now >= run.exit[0]:
+            council.exited(run.exit[1], clock, clock)
+            council.cleared()
+            self._running.pop(name).end = self.now
+
+    def _send(self, sender, receiver, status):
+        if any(sender in these and receiver in those and self.now < until for these, those, until in self._blocks):
+            return
+        for _ in range(1 + (self.random.random() < 0.05)):
+            if self.random.random() >= self.loss:
+                self.at(self.now + self.random.uniform(0, self.latency), self._deliver, receiver, status)
+
+    def _deliver(self, receiver, status):
+        if receiver in self.live:
+            self.live[receiver].receive(status, self._clocks[receiver] + self.now)
+
+    # What happened.
+
+    def verdicts(self, names=None):
+        return [found for name in names or self.names if (found := self.councils[name].verdict)]
+
+    def check_safety(self):
+        for attempt, plans in self.plans.items():
+            assert len(plans) == 1, f"attempt {attempt} was authorised {len(plans)} times"
+        spans = collections.defaultdict(list)
+        for run in self.runs:
+            spans[run.plan["attempt"]].append(run)
+        for earlier, later in itertools.combinations(sorted(spans), 2):
+            last, first = max(spans[earlier], key=lambda run: run.end), spans[later][0]
+            assert last.end <= first.start, (
+                f"{last.node} ran attempt {earlier} until {last.end}; {first.node} began {later} at {first.start}"
+            )

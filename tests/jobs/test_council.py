@@ -1,0 +1,244 @@
+import inspect
+import random
+import sys
+import types
+
+import pytest
+
+from spin_agent.jobs import council, verdict
+from tests.jobs.simulation import FOR_EVER, GRACE, LOST_AFTER, TICK, Simulation
+
+SEEDS = range(20)
+
+
+def stormy(seed, ranks=None, spares=None, **options):
+    """A job that may restart, under a few faults of every kind."""
+    draw = random.Random(f"storm {seed}")
+    ranks, spares = ranks or draw.randint(1, 5), spares or draw.randint(0, 4)
+    job = Simulation(seed, ranks, spares, restarts=3, work=80, loss=draw.choice([0, 0.1, 0.4]), **options)
+
+    def some():
+        count = draw.randint(1, min(len(job.names), 12))
+        return job.names[:count] if draw.random() < 0.3 else draw.sample(job.names, count)
+
+    for _ in range(draw.randint(1, 5)):
+        when, duration = draw.uniform(1, 50), draw.choice([5, LOST_AFTER, 2 * LOST_AFTER, FOR_EVER])
+        one = draw.choice(job.names)
+        faults = [
+            (job.crash, one),
+            (job.fail, one),
+            (job.split, some(), duration),
+            (job.block, some(), some(), duration),
+            (job.block, [one], job.names, duration),
+            (job.block, job.names, [one], duration),
+        ]
+        job.at(when, *draw.choice(faults))
+    return job
+
+
+def check_storm(job):
+    job.run(until=1500).check_safety()
+    assert not job.live, f"{sorted(job.live)} never finished"
+    verdicts = job.verdicts()
+    assert verdict.best(verdicts) == verdict.best(reversed(verdicts))
+
+
+def agreed(job, names=None):
+    """The verdict that all of these members hold."""
+    verdicts = job.verdicts(names)
+    assert len(verdicts) == len(names or job.names)
+    assert all(one == verdicts[0] for one in verdicts)
+    return verdicts[0]
+
+
+def blamed(found):
+    return found["cause"]["node"], found["cause"]["kind"]
+
+
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 800), marks=pytest.mark.slow)], ids=str)
+def test_no_storm_authorises_an_attempt_twice_or_lets_two_overlap(seeds):
+    restarted = 0
+    for seed in seeds:
+        print("seed", seed)
+        check_storm(job := stormy(seed))
+        restarted += len(job.plans) > 1
+    assert restarted > len(seeds) / 4
+
+
+@pytest.mark.slow
+def test_a_thousand_nodes_weather_a_storm():
+    check_storm(stormy(0, ranks=980, spares=20))
+
+
+def test_a_thousand_nodes_replace_their_first_ten_and_agree():
+    job = Simulation(0, 990, 10, restarts=1, work=10)
+    job.at(2, job.split, job.names[:10])
+    job.run(until=200).check_safety()
+    assert job.plans[1][0]["ranks"] == job.spares + job.ranks[10:]
+    assert agreed(job, job.names[10:])["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_five_second_hiccup_is_no_failure(seed):
+    job = Simulation(seed, 4, 1, restarts=1, work=40, loss=0.02)
+    job.at(10 + seed / 10, job.split, [job.names[seed % 5]], 5)
+    assert (agreed(job.run(until=60))["state"], len(job.plans)) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_guilty_node_is_named_though_an_innocent_one_exits_first(seed):
+    job = Simulation(seed, 6)
+    guilty, innocent = job.random.sample(job.names, 2)
+    job.at(5, job.fail, innocent, 0, True)
+    job.at(5, job.fail, guilty, 0.4)
+    found = agreed(job.run(until=60))
+    assert (blamed(found), found["exit_code"]) == ((guilty, "exit"), 7)
+    assert [name for name, (state, _) in found["nodes"].items() if state != "stopped"] == [guilty]
+
+
+@pytest.mark.parametrize("guilty", range(4))
+def test_a_failure_reaches_every_node_without_waiting_for_a_heartbeat(guilty):
+    job = Simulation(0, 4, loss=0, latency=0)
+    job.at(5.5, job.fail, job.names[guilty])
+    assert all(run.exit for run in job.run(until=5.5 + 3 * TICK).runs)
+
+
+@pytest.mark.parametrize("how", ["crash", "cut", "deaf", "mute"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_spare_takes_the_rank_of_a_lost_node(seed, how):
+    job = Simulation(seed, 4, 1, restarts=1, work=60)
+    lost, others = job.ranks[seed % 4], [name for name in job.names if name != job.ranks[seed % 4]]
+    faults = {
+        "crash": (job.crash, lost),
+        "cut": (job.split, [lost], 40),
+        "deaf": (job.block, others, [lost]),
+        "mute": (job.block, [lost], others),
+    }
+    job.at(5, *faults[how])
+    job.run(until=300).check_safety()
+    [plan] = job.plans[1]
+    assert plan["ranks"] == [job.spares[0] if name == lost else name for name in job.ranks]
+    assert (plan["after"]["node"], plan["after"]["kind"]) == (lost, "node-lost")
+    assert agreed(job, others) == verdict.best(job.verdicts())
+    assert agreed(job, others)["state"] == "succeeded"
+    assert [run.plan["attempt"] for run in job.runs if run.node == lost] == [0]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_both_sides_of_a_cut_end_in_time_and_the_larger_names_the_other(seed):
+    job = Simulation(seed, 4, loss=0, latency=0.1)
+    job.at(5, job.split, [cut := job.names[seed % 4]])
+    job.run(until=100)
+    assert max(run.end for run in job.runs) <= 5 + 15 + GRACE
+    assert blamed(verdict.best(job.verdicts())) == (cut, "node-lost")
+
+
+def test_a_node_that_is_lost_after_a_collateral_error_is_blamed_as_lost():
+    job = Simulation(0, 3, loss=0)
+    job.at(5, job.fail, "n1", 0, True)
+    job.at(5, lambda: job.councils["n2"].exited(_collateral(), job.councils["n2"].last_output, FOR_EVER))
+    job.at(5.6, job.crash, "n2")
+    assert blamed(agreed(job.run(until=60), ["n0", "n1"])) == ("n2", "node-lost")
+
+
+def _collateral():
+    return verdict.outcome(1, None, verdict.fault("exit", "exception", "Timed out waiting") | {"collateral": True})
+
+
+def test_without_a_majority_nothing_restarts():
+    job = Simulation(0, 2, 2, restarts=3)
+    job.at(5, job.split, ["n0", "n2"])
+    job.run(until=200)
+    assert (len(job.plans), job.live) == (1, {})
+    assert verdict.best(job.verdicts())["exit_code"] == 125
+
+
+@pytest.mark.parametrize("outage", [14, 20, 30])
+def test_a_spares_outage_does_not_disturb_the_job(outage):
+    job = Simulation(0, 3, 1, restarts=1, work=100, loss=0)
+    job.at(5, job.split, job.spares, outage)
+    job.run(until=105)
+    assert (agreed(job, job.ranks)["state"], len(job.plans)) == ("succeeded", 1)
+    assert job.councils["n3"].may_leave()
+
+
+def test_ranks_that_the_spares_could_outvote_end_first():
+    job = Simulation(0, 1, 2, restarts=1)
+    job.at(5, job.split, job.ranks)
+    job.run(until=100).check_safety()
+    assert job.plans[1][0]["ranks"] == ["n1"]
+    assert blamed(job.councils["n0"].verdict) == ("n0", "node-lost")
+
+
+@pytest.mark.parametrize("finished", ["n0", "n1"])
+def test_of_two_equal_sides_the_one_that_saw_the_job_succeed_counts(finished):
+    job = Simulation(0, 2, work=40)
+    job.at(1, lambda: setattr(next(run for run in job.runs if run.node == finished), "exit", (1, verdict.outcome(0))))
+    job.at(5, job.split, [finished])
+    job.run(until=100)
+    assert sorted(one["state"] for one in job.verdicts()) == ["failed", "succeeded"]
+    assert verdict.best(job.verdicts())["state"] == "succeeded"
+
+
+def test_restarts_back_off_and_run_out():
+    job = Simulation(0, 2, restarts=3)
+    for when in range(1, 100):
+        job.at(when, job.fail, "n1")
+    assert agreed(job.run(until=100))["attempt"] == 3
+    assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_stop_or_a_timeout_never_restarts(seed):
+    stopped = Simulation(seed, 3, 1, restarts=3)
+    stopped.at(5, stopped.stop, stopped.names[seed % 4])
+    late = Simulation(seed, 3, 1, restarts=3, timeout=5)
+    assert [(agreed(job.run(until=60))["exit_code"], len(job.plans)) for job in (stopped, late)] == [(130, 1), (124, 1)]
+
+
+@pytest.mark.parametrize(("talking", "exit_code"), [([], 124), (["n0"], 0), (["n2"], 0)])
+def test_a_stall_is_the_silence_of_every_node(talking, exit_code):
+    job = Simulation(0, 3, stall_timeout=10, work=60)
+    job.silent = set(job.names) - set(talking)
+    assert agreed(job.run(until=100))["exit_code"] == exit_code
+
+
+def test_keep_going_lets_the_others_finish():
+    job = Simulation(0, 4, keep_going=True, work=60)
+    job.at(5, job.fail, "n1")
+    job.at(9, job.crash, "n0")
+    states = [state for state, _ in agreed(job.run(until=100), job.names[1:])["nodes"].values()]
+    assert states == ["lost", "failed", "succeeded", "succeeded"]
+
+
+def test_a_failing_torchrun_stops_the_others_at_once_and_is_left_to_say_why():
+    job = Simulation(0, 3, loss=0, latency=0)
+    job.at(5, lambda: job.councils["n1"].failing(job.councils["n1"].last_output))
+    job.at(20, job.fail, "n1")
+    assert blamed(agreed(job.run(until=60))) == ("n1", "exit")
+    assert max(run.end for run in job.runs if run.node != "n1") < 7 + GRACE
+
+
+MUTATIONS = {
+    "no majority": ('len(rules["members"]) // 2 + 1', "1"),
+    "half is a majority": ('len(rules["members"]) // 2 + 1', 'len(rules["members"]) // 2'),
+    "no waiting for a lost rank": ("if vacancies:", "if False:"),
+    "no waiting for a lost rank to notice": ('2 * (self.rules["lost_after"] + self.beat)', 'self.rules["lost_after"]'),
+    "a rank that is cut off runs on": ("if self._cannot_go_on_without(member):", "if False:"),
+    "outvoted ranks run on": ("or self._is_outvoted()", ""),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_the_storms_catch_a_broken_council(mutation, monkeypatch):
+    (right, wrong), source = MUTATIONS[mutation], inspect.getsource(council)
+    assert source.count(right) == 1
+    mutant = types.ModuleType("spin_agent.jobs.mutant")
+    mutant.__package__ = "spin_agent.jobs"
+    monkeypatch.setitem(sys.modules, mutant.__name__, mutant)
+    exec(source.replace(right, wrong), vars(mutant))
+    monkeypatch.setattr("tests.jobs.simulation.Phase", mutant.Phase)
+    with pytest.raises(AssertionError, match=r"was authorised|ran attempt"):
+        for seed in range(800):
+            stormy(seed, council=mutant.Council).run(until=1500).check_safety()
