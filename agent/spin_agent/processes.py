@@ -73,11 +73,16 @@ def end(marker: str, kill_at: Callable[[], float], ancestor: int | None = None) 
         send(process.pid, signal.SIGTERM)
     for process in alive:
         send(process.pid, signal.SIGCONT)
-    pause = 0.005
+    pause, seen = 0.005, {process.pid for process in alive}
     while alive:
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
         alive = find(marker, ancestor)
+        for process in alive:
+            # One forked just as its parent was signalled. What a live TERM handler starts is left to do its work.
+            if process.pid not in seen and process.parent == ancestor:
+                send(process.pid, signal.SIGTERM)
+                seen.add(process.pid)
         if time.monotonic() >= kill_at():
             # Another user's process (under sudo, say) is beyond us; waiting for it would be for ever.
             alive = [process for process in alive if send(process.pid, signal.SIGKILL)]

@@ -19,6 +19,7 @@ from spin_agent.jobs.model import Spec, State
 from spin_agent.jobs.verdict import succeeded
 
 _PATIENCE = 60.0  # with a silent node that the others have not lost, after they have finished
+_LATE = 2.0  # with an answer from a node that they have lost; its connection would take far longer to time out
 
 
 class Attendance:
@@ -32,6 +33,8 @@ class Attendance:
         strangers = set(spec["members"]) - {node.name for node in nodes}
         self._silent_since = dict.fromkeys(strangers, float("-inf"))
         self._last_answer = self._last_return = time.monotonic()
+        self._due = {node.name: self._last_answer + _LATE for node in nodes}
+        self._given_up: set[str] = set()
         self._told: set[Node] = set()
         self._result: JobInfo | None = None
         self.closed = threading.Event()
@@ -42,34 +45,39 @@ class Attendance:
         """Return the job's final account, or None if it is not over in time."""
         deadline = None if timeout is None else time.monotonic() + timeout
         with self._changed:
-            while self._result is None and (deadline is None or time.monotonic() < deadline):
-                self._changed.wait(1.0 if deadline is None else min(deadline - time.monotonic(), 1.0))
-                self._conclude()
             self._conclude()
+            while self._result is None and (deadline is None or time.monotonic() < deadline):
+                self._changed.wait(0.5 if deadline is None else min(deadline - time.monotonic(), 0.5))
+                self._conclude()
             return self._result
 
-    def silent(self) -> set[str]:
+    def given_up(self) -> set[str]:
+        """The members that the final account was made without. None until there is one."""
         with self._changed:
-            return set(self._silent_since)
+            self._conclude()
+            return self._given_up
 
     def close(self) -> None:
         self.closed.set()
 
     def _conclude(self) -> None:
-        if self._result or len(self._finished | self._silent_since.keys()) < len(self._spec["members"]):
-            return
+        now = time.monotonic()
         states = {name: state for name, state in self._states.items() if name in self._finished}
-        silent = self._silent_since.keys() - self._finished
+        decided = self._spec["linked"] and any(state["verdict"] for state in states.values())
+        late = {name for name, due in self._due.items() if decided and now > due}
+        silent = (self._silent_since.keys() | late) - self._finished
+        if self._result or len(self._finished | silent) < len(self._spec["members"]):
+            return
         info = describe(self._spec, states, silent, self._target.fleet.clock_offsets())
         awaited = {node.name for node in info.nodes if node.name in silent and node.state != "lost"}
-        impatient = all(time.monotonic() - self._silent_since[name] >= _PATIENCE for name in awaited)
+        impatient = all(now - self._silent_since.get(name, now) >= _PATIENCE for name in awaited)
         hopeless = not any(node.name in silent for node in self._nodes)
         if (info.is_over and impatient) or hopeless:
-            self._result = info
+            self._result, self._given_up = info, silent
 
     def _attend(self, node: Node) -> None:
         pause, answered = 0.25, time.monotonic()
-        wait = 5.0 if self._spec["linked"] else 1.0
+        wait = 0.0  # the first answer shows that the node is there
         while not self.closed.is_set() and node.name not in self._finished:
             try:
                 state = self._target.fleet.call(node, "await_job", job=self._spec["id"], wait=wait)["state"]
@@ -80,15 +88,17 @@ class Attendance:
                 pause = retry_pause(error, pause)
                 self.closed.wait(0 if node.name in self._finished else pause)
             else:
-                self._heard(node, state)
+                wait = 5.0 if self._spec["linked"] else 1.0
+                self._heard(node, state, wait)
                 pause, answered = 0.25, time.monotonic()
             if not self._spec["linked"] and not self._spec["keep_going"]:
                 self._stop_if_another_failed()
 
-    def _heard(self, node: Node, state: State) -> None:
+    def _heard(self, node: Node, state: State, next_wait: float) -> None:
         with self._changed:
             self._states[node.name] = state
             self._last_answer = time.monotonic()
+            self._due[node.name] = self._last_answer + next_wait + _LATE
             if self._silent_since.pop(node.name, None) is not None:
                 self._last_return = self._last_answer
                 self._target.reporter.note(f"{node.name}: connected again")

@@ -7,12 +7,13 @@ only when there is room, so a slow consumer costs no memory, and never slows the
 from __future__ import annotations
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from spin.config import Node
+from spin.config import Node, fold_names
 from spin.errors import Refused, SpinError, combine
 from spin.jobs.attendance import Attendance
 from spin.jobs.lines import LineCutter
@@ -22,6 +23,7 @@ from spin.transport.fleet import retry_pause
 from spin_agent.channel import in_background
 
 _POLL, _PREVIEW_POLL = 5.0, 0.1
+_FIRST_ANSWER = 2.0  # how long a node that may be dead keeps a follower from showing the others
 
 
 class LogBlock(NamedTuple):
@@ -56,21 +58,22 @@ def merged(target: Target, nodes: Sequence[Node], query: LogQuery, following: At
             yield from ready
             if not ready and _is_finished(readers, following):
                 break
-        yield from (block for reader in readers for block in reader.abandon())
+        cut_short = [reader for reader in readers if reader.error or not reader.done]
+        yield from (block for reader in cut_short for block in reader.finish_line())
     finally:
         for reader in readers:
             reader.abandon()
-    if errors := [reader.error for reader in readers if reader.error]:
-        if following is None:
-            raise combine(errors)
-        names = ", ".join(name for error in errors for name in error.nodes)
+    if cut_short and following is None:
+        raise combine(reader.error for reader in cut_short if reader.error)
+    if cut_short:
+        names = fold_names(reader.node.name for reader in cut_short)
         target.reporter.warn(f"{names}: the last of its output could not be read")
 
 
 def _take_ready(readers: Sequence[_Reader]) -> list[LogBlock]:
     """Take blocks in order of time, until a node that is still catching up runs out: its next may be earlier."""
     ready: list[LogBlock] = []
-    while not any(reader.behind and not reader.blocks for reader in readers):
+    while not any(reader.is_awaited() for reader in readers):
         holding = [reader for reader in readers if reader.blocks]
         if not holding:
             break
@@ -80,12 +83,10 @@ def _take_ready(readers: Sequence[_Reader]) -> list[LogBlock]:
 
 
 def _is_finished(readers: Sequence[_Reader], following: Attendance | None) -> bool:
-    if any(reader.blocks or not (reader.done or reader.error) for reader in readers):
+    unfinished = {reader.node.name for reader in readers if not reader.done}  # before the blocks, which come first
+    if any(reader.blocks for reader in readers):
         return False
-    if all(reader.done for reader in readers):
-        return not any(reader.blocks for reader in readers)
-    silent = {reader.node.name for reader in readers if not reader.done}
-    return following is not None and following.wait(0) is not None and silent <= following.silent()
+    return not unfinished or (following is not None and unfinished <= following.given_up())
 
 
 class _Reader:
@@ -99,21 +100,27 @@ class _Reader:
         self._cursor = (0, 0) if query.tail is None and query.since is None else None
         self._cutter = LineCutter()
         self._time = 0.0
+        self._awaited_until = time.monotonic() + _FIRST_ANSWER if follow else math.inf
         self._room = threading.Event()
         self._abandoned = threading.Event()
         self._room.set()
         in_background(self._run)
+
+    def is_awaited(self) -> bool:
+        return self.behind and not self.blocks and time.monotonic() < self._awaited_until
 
     def take(self) -> LogBlock:
         if len(self.blocks) == 1:
             self._room.set()
         return self.blocks.popleft()
 
-    def abandon(self) -> list[LogBlock]:
-        """Stop reading, and return the unfinished line of a node that has gone."""
+    def finish_line(self) -> list[LogBlock]:
+        rest = self._cutter.finish()
+        return [LogBlock(self.node.name, self._time, rest)] if rest else []
+
+    def abandon(self) -> None:
         self._abandoned.set()
         self._room.set()
-        return self._finish_line() if self.error else []
 
     def _run(self) -> None:
         pause = 0.25
@@ -137,21 +144,18 @@ class _Reader:
             self._cursor = fleet.call(self.node, "seek_log", job=query.job, tail=query.tail, since=since)["cursor"]
         assert self._cursor is not None
         attempt, offset = self._cursor
-        wait = (
-            0.0
-            if self.behind or self.error or not self._follow
-            else _PREVIEW_POLL
-            if self._cutter.has_news()
-            else _POLL
-        )
+        wait = _PREVIEW_POLL if self._cutter.has_news() else _POLL
+        if self.behind or self.error or not self._follow:
+            wait = 0.0
         header, data = fleet.request(self.node, "read_log", job=query.job, attempt=attempt, offset=offset, wait=wait)
         self._cursor = (header["attempt"], header["offset"] + len(data))
+        self._awaited_until = math.inf
 
-        blocks = self._finish_line() if header["attempt"] != attempt else self._gap(header["offset"] - offset)
+        blocks = self.finish_line() if header["attempt"] != attempt else self._gap(header["offset"] - offset)
         blocks += self._cut(header, data, clock)
         done = header["over"] or not (self._follow or header["more"])
         if done:
-            blocks += self._finish_line()
+            blocks += self.finish_line()
         elif not header["more"] and (preview := self._cutter.preview(time.monotonic())):
             blocks.append(LogBlock(self.node.name, self._time, preview, preview=True))
 
@@ -181,8 +185,4 @@ class _Reader:
         if self._query.raw:
             self._target.reporter.warn(f"{self.node.name}: {text}")
             return []
-        return [*self._finish_line(), LogBlock(self.node.name, self._time, f"spin: {text}\n".encode())]
-
-    def _finish_line(self) -> list[LogBlock]:
-        rest = self._cutter.finish()
-        return [LogBlock(self.node.name, self._time, rest)] if rest else []
+        return [*self.finish_line(), LogBlock(self.node.name, self._time, f"spin: {text}\n".encode())]

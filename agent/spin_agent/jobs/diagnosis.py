@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
-from typing import Iterator
+from typing import Iterator, Mapping, Sequence
 
 from .model import Fault, fault
 
@@ -19,8 +19,23 @@ _FIRST_FAILED_WORKER = r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
 _SUMMARISED_WORKER = r"rank +: (\d+) \(local_rank: (\d+)\)\n +exitcode +: (-?\d+)"
 _WORKER_PREFIX = r"\[rank(\d+)\]: ?"
 _TORCHRUN_LOG = r"[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/"
+_SIGNALLED_TORCHRUN = r"SignalException: Process \d+ got signal: (\d+)"
+_ENDING_WORKERS = rb"torch/distributed/\S+ Sending process \d+ closing signal"
+_MAY_OUTLIVE_WORKERS = r"max.restarts|--nnodes[= ]\d+:|[;|&\n]"  # it restarts them, is elastic, or is part of a script
 _SHOWN_LINES = 12
 _NEAR_THE_END = 20  # lines; an earlier traceback was caught, and the program went on
+
+
+def fails_with_a_worker(argv: Sequence[str], env: Mapping[str, str]) -> bool:
+    """Whether the command is a torchrun for which one worker's failure is the end."""
+    text = " ".join(argv)
+    is_torchrun = re.search(r"\btorchrun\b|torch\.distributed\.run\b", text)
+    return bool(is_torchrun) and not re.search(_MAY_OUTLIVE_WORKERS, text) and "PET_MAX_RESTARTS" not in env
+
+
+def is_ending_workers(output: bytes) -> bool:
+    """torchrun says this as soon as a worker fails, but exits only when the others have."""
+    return b" closing signal" in output and bool(re.search(_ENDING_WORKERS, output))
 
 
 def diagnose(output: str, exit_code: int | None, oom_killed: bool) -> Fault | None:
@@ -37,9 +52,12 @@ def diagnose(output: str, exit_code: int | None, oom_killed: bool) -> Fault | No
     if worker_code is not None:  # what follows is torchrun's account, which blames its own node whatever happened
         lines = lines[: max(at for at, line in enumerate(lines) if re.search(_FIRST_FAILED_WORKER, line))]
     lines = [line for line in lines if line.strip() and not re.match(_TORCHRUN_LOG, line)]
-    last_lines = [line[:500] for line in lines[-_SHOWN_LINES:]]
-    number = _signal_number(exit_code, worker_code)
     exceptions = sorted(_exceptions(lines), key=lambda found: found["collateral"])
+    if worker is not None:  # its siblings' lost connections say nothing about why it ended
+        exceptions = [found for found in exceptions if found["worker"] in (None, worker) or not found["collateral"]]
+        lines = [line for line in lines if _marked_rank(line) in (None, worker)]
+    last_lines = [line[:500] for line in lines[-_SHOWN_LINES:]]
+    number = _signal_number(exit_code, worker_code, "\n".join(lines[-3:]))
 
     if number and number != signal.SIGABRT and (worker_code is None or not exceptions or exceptions[0]["collateral"]):
         found = _killed(number, oom_killed)
@@ -73,14 +91,16 @@ def _failed_worker(output: str) -> tuple[int | None, int | None]:
     # A sibling can die of the lost connection before torchrun looks. TERM, and KILL after it, are torchrun's own doing.
     forced = "forcefully exiting" in output
     for rank, _, other in workers:
-        if int(code) > 0 and int(other) < 0 and -int(other) != signal.SIGTERM and not forced:
+        if int(code) == 1 and int(other) not in (1, -signal.SIGTERM) and not forced:
             return int(rank), int(other)
     return next((int(rank) for rank, local, _ in workers if local == local_rank), None), int(code)
 
 
-def _signal_number(exit_code: int | None, worker_code: int | None) -> int | None:
+def _signal_number(exit_code: int | None, worker_code: int | None, last_words: str) -> int | None:
     if worker_code is not None:
         return -worker_code if worker_code < 0 else None
+    if signalled := re.search(_SIGNALLED_TORCHRUN, last_words):  # not by Spin, which diagnoses before it signals
+        return int(signalled[1])
     return exit_code - 128 if exit_code and 128 < exit_code < 128 + signal.NSIG else None
 
 
@@ -91,12 +111,16 @@ def _killed(number: int, oom_killed: bool) -> Fault:
     return fault("signal", "signal", f"killed by {name}")
 
 
+def _marked_rank(line: str) -> int | None:
+    marked = re.match(_WORKER_PREFIX, line)
+    return int(marked[1]) if marked else None
+
+
 def _exceptions(lines: list[str]) -> Iterator[Fault]:
     """Yield the exception that each worker's output ends with. PyTorch marks a worker's traceback with its rank."""
     by_worker: dict[int | None, list[str]] = {}
     for line in lines:
-        marked = re.match(_WORKER_PREFIX, line)
-        by_worker.setdefault(int(marked[1]) if marked else None, []).append(line[marked.end() :] if marked else line)
+        by_worker.setdefault(_marked_rank(line), []).append(re.sub(f"^{_WORKER_PREFIX}", "", line))
     for worker, own in by_worker.items():
         # The line that names an exception is the first one after its frames that is not indented.
         ends, in_frames = [], False

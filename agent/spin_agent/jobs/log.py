@@ -124,8 +124,9 @@ def offset_at(folder: str, when: float) -> int | None:
     for start in _starts(folder):
         for offset, at in _marks_between(folder, start, start, None):
             if at >= when:
-                before = read(folder, max(offset - 1, start), 1 << 20)
-                return offset if offset == start else before.offset + before.data.find(b"\n") + 1
+                if offset == 0 or read(folder, offset - 1, 1).data == b"\n":
+                    return offset
+                return offset + read(folder, offset, 1 << 20).data.find(b"\n") + 1
     return None
 
 

@@ -1,0 +1,100 @@
+"""torchrun_output/ holds what torchrun 2.13 printed, with only its folders renamed."""
+
+from pathlib import Path
+
+import pytest
+
+from spin_agent.jobs.diagnosis import diagnose, fails_with_a_worker, is_ending_workers
+
+PLAIN = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    f()\nKeyError: 3\n'
+
+
+def recorded(name):
+    return Path(__file__).with_name("torchrun_output").joinpath(f"{name}.txt").read_text()
+
+
+def summary(found):
+    return found["kind"], found["detail"], found["worker"], found["worker_exit_code"], found["collateral"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "message"),
+    [
+        ("exception", ("exit", "exception", 1, 1, False), "ValueError: bad batch 17"),
+        ("collateral", ("exit", "exception", 0, 1, True), "Connection closed by peer"),
+        ("cuda-oom", ("oom", "cuda-oom", 0, 1, False), "CUDA out of memory"),
+        ("killed-worker", ("signal", "signal", 1, -9, False), "killed by SIGKILL"),
+        ("exit-7", ("exit", "exit", 1, 7, False), "exited with code 7"),
+        ("terminated", ("signal", "signal", None, None, False), "killed by SIGTERM"),
+    ],
+)
+def test_torchruns_output_gives_the_worker_and_its_own_fault(name, expected, message):
+    found = diagnose(recorded(name), 1, oom_killed=False)
+    assert summary(found) == expected
+    assert message in found["message"]
+
+
+def test_the_last_traceback_of_a_chain_is_shown_and_not_torchruns():
+    assert diagnose(recorded("exception"), 1, False)["lines"] == [
+        "Traceback (most recent call last):",
+        '  File "/srv/project/w.py", line 12, in <module>',
+        '    raise ValueError("bad batch 17") from error',
+        "ValueError: bad batch 17",
+    ]
+
+
+@pytest.mark.parametrize(("name", "code"), [("killed-worker", -9), ("exit-7", 7)])
+def test_a_sibling_that_torchrun_noticed_first_does_not_hide_the_cause(name, code):
+    output = recorded(name).replace(f"(exitcode: {code}) local_rank: 1", "(exitcode: 1) local_rank: 0")
+    found = diagnose(output.replace("exitcode  : -15", "exitcode  : 1"), 1, False)
+    assert summary(found)[2:] == (1, code, False)
+
+
+def test_only_a_sigkill_is_put_down_to_the_oom_killer():
+    assert summary(diagnose(recorded("killed-worker"), 1, True)) == ("oom", "oom-kill", 1, -9, False)
+    assert [diagnose("", code, True)["kind"] for code in (137, 139, 1)] == ["oom", "signal", "exit"]
+
+
+def test_a_halted_node_shows_a_fault_only_if_it_had_printed_one():
+    before_torchrun_noticed = recorded("exception").partition("E1225")[0]
+    assert diagnose(before_torchrun_noticed, None, False)["message"] == "ValueError: bad batch 17"
+    assert diagnose("step 1\nstep 2\n", None, False) is None
+
+
+def test_a_traceback_that_the_program_survived_is_not_the_cause():
+    assert diagnose(PLAIN, 0, False) is None
+    found = diagnose(PLAIN + "step\n" * 50 + "giving up\n", 3, False)
+    assert (found["message"], found["lines"][-1]) == ("exited with code 3", "giving up")
+
+
+def test_colours_and_progress_bars_do_not_hide_an_exception():
+    output = "10%\r20%\r" + PLAIN.replace("KeyError", "\x1b[1;35mKeyError\x1b[0m").replace("\n", "\r\n")
+    assert diagnose(output, 1, False)["lines"] == PLAIN.splitlines()
+
+
+def test_an_abort_by_nccls_watchdog_is_collateral():
+    assert diagnose("[Rank 0] Watchdog caught collective operation timeout\n", 134, False)["collateral"]
+    assert not diagnose("double free or corruption\n", 134, False)["collateral"]
+
+
+def test_torchrun_is_seen_to_fail_before_it_exits():
+    so_far = recorded("killed-worker").partition("E1225")[0]
+    assert is_ending_workers(so_far.encode())
+    assert not is_ending_workers(so_far.partition("W1225")[0].encode())
+
+
+@pytest.mark.parametrize(
+    ("argv", "env", "fails"),
+    [
+        (["torchrun", "a.py"], {}, True),
+        (["python", "-m", "torch.distributed.run", "a.py"], {}, True),
+        (["sh", "-c", "uv run torchrun --nnodes=2 a.py"], {}, True),
+        (["torchrun", "--max-restarts=3", "a.py"], {}, False),
+        (["torchrun", "a.py"], {"PET_MAX_RESTARTS": "3"}, False),
+        (["torchrun", "--nnodes=1:4", "a.py"], {}, False),
+        (["sh", "-c", "torchrun a.py || torchrun b.py"], {}, False),
+        (["sh", "sweep.sh"], {}, False),
+    ],
+)
+def test_a_command_that_may_outlive_its_workers_is_left_to_exit(argv, env, fails):
+    assert fails_with_a_worker(argv, env) is fails
