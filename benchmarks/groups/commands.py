@@ -40,7 +40,7 @@ def check_reaches_all(lab, tool):
         (lab.home(node) / "reached").unlink()
 
 
-@benchmark("logs", repeats=3)
+@benchmark("logs", repeats=1)  # pdsh is slow at this
 def logs(settings):
     """A million lines from each of 4 nodes, against pdsh."""
     lines = [b"step %d loss %.4f\n" % (step, 10 / (step + 1) ** 0.2) for step in range(LINES // settings.shrink)]
