@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tests.cluster import NamespaceCluster
 from tests.world import SPINCTL, World
 
-from . import trees
+from . import scratch, trees
 from .sampling import Sample, check
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -29,13 +29,20 @@ NEAR = Link("near")
 FAR = Link("far", rate=50, delay=20)
 
 
+class _Cluster(NamespaceCluster):
+    def __init__(self, parent_folder, count, link):
+        self._parent_folder = parent_folder
+        super().__init__(count, venv=sys.prefix, rate=link.rate, delay=link.delay)
+
+
 class Lab(World):
     @classmethod
     @contextlib.contextmanager
-    def open(cls, count, link=NEAR, project=None):
+    def open(cls, count, link=NEAR, project=None, on_disk=False):
         """New nodes and a new controller: nothing is installed, cached or connected. `project` is a folder to use."""
         with (
-            NamespaceCluster(count, venv=sys.prefix, rate=link.rate, delay=link.delay) as cluster,
+            scratch.folder(on_disk) as parent,
+            _Cluster(parent, count, link) as cluster,
             contextlib.closing(cls(cluster, nodes=count)) as lab,
         ):
             if project:
@@ -44,7 +51,7 @@ class Lab(World):
 
     def move_into(self, project):
         for name in trees.SETTINGS:
-            os.replace(self.project / name, project / name)
+            shutil.move(self.project / name, project / name)
         self.project = project
 
     def connect(self):
@@ -55,7 +62,6 @@ class Lab(World):
         """Run a command on the controller. It must succeed. Entering the controller's namespace is not counted."""
         reading, stdout = self.cluster.root / "stopwatch.json", self.cluster.root / "stdout"
         stopwatch = [sys.executable, "-I", "-S", PROGRAMS / "stopwatch.py", reading]
-        os.sync()  # so that no command pays for writing out what the last one left
         before = self.cluster.sent()
         # Files, not pipes: a reader would compete for the cores, and an ssh master may keep a pipe open.
         with stdout.open("wb") as output, (self.cluster.root / "stderr").open("w+", errors="replace") as errors:

@@ -24,7 +24,7 @@ class Results:
         lines = ["; ".join(f"{name}: {value}" for name, value in self.machine.items()) + ".", ""]
         if self.shrink > 1:
             lines += [f"The large workloads are {self.shrink} times smaller than their targets assume.", ""]
-        lines += ["Figures are medians.", ""]
+        lines += ["Figures are medians. Projects and nodes keep their files in tmpfs, unless a row says otherwise.", ""]
         table = [_HEADER, ["---"] * len(_HEADER), *([name, *_cells(row)] for name, row in self.rows)]
         lines += [f"| {' | '.join(cells)} |" for cells in table]
         for name, reason in self.failures.items():

@@ -6,10 +6,10 @@ import importlib.util
 import os
 import random
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
+from . import scratch
 from .sampling import check
 
 SETTINGS = ("spin.yaml", ".spinignore")  # in the project, but sent by no one
@@ -19,8 +19,8 @@ _SETTLING = 3.0
 
 @contextlib.contextmanager
 def empty():
-    with tempfile.TemporaryDirectory(prefix="spin-bench-", dir="/var/tmp") as parent:  # the clusters' disk
-        (folder := Path(parent, "project")).mkdir()
+    with scratch.folder() as parent:
+        (folder := parent / "project").mkdir()
         yield folder
 
 

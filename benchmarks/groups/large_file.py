@@ -16,7 +16,7 @@ MEMORY = at_most(150)
 def change(settings):
     """Bytes sent and memory used when 1 MB changes inside 2 GB that do not compress."""
     megabytes = max(MEGABYTES // settings.shrink, 3)
-    with Lab.open(2) as lab:
+    with Lab.open(2, on_disk=True) as lab:
         path = lab.project / "weights.bin"
         with path.open("wb") as file:
             file.writelines(os.urandom(MB) for _ in range(megabytes))
@@ -37,7 +37,7 @@ def change(settings):
         first = push()
         (changes,) = interleave(settings.repeats, change_and_push)
         agent = usage.peak_resident_megabytes(usage.agents(lab))
-    work = f"1 MB changed in {megabytes:,} MB, 2 nodes, near, warm"
+    work = f"1 MB changed in {megabytes:,} MB, on disk, 2 nodes, near, warm"
     yield Row(work, "s", seconds(changes), "its first push", seconds([first]))
     yield Row(f"{work}: sent", "MB", megabytes_sent(changes), target=at_most(5))
     controller = max(peak_megabytes([first, *changes]))
