@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 from collections.abc import Sequence
 
@@ -44,7 +45,9 @@ def _in_project(target: Target, path: str) -> Content:
     root = target.project.root
     if (root / path).is_dir():
         tree = walk(root, None, path)
-    elif os.path.lexists(root / path):
+    elif (root / path).is_symlink():
+        raise SpinError(f"{path} is a link, and would lead nowhere on the nodes", "Copy the file that it leads to.")
+    elif (root / path).is_file():
         tree = Tree(str(root), {path: os.lstat(root / path)})
     else:
         raise SpinError(f"{path} is not in the project", "Check the path, or name the node that has it with --from.")
@@ -61,10 +64,16 @@ def _on_node(target: Target, path: str, node: Node, token: str) -> Content:
         raise SpinError(f"{path} is not in the workspace", "`spinctl ls` shows what is.", nodes=[node.name])
     paths = [name for name, kind, _ in listing["files"] if kind != "other"]
     link = target.fleet.link(node)
-    offer = link.send("offer", **where, paths=paths, token=token, live=False).result()
+    links = [name for name, kind, _ in listing["files"] if kind == "link"]
+    offer = link.send("offer", **where, paths=paths, links=links, token=token, live=False).result()
     for name, why in offer.header["skipped"].items():
         raise SpinError(f"{name} cannot be copied: {why}", "Try again when it is whole.", nodes=[node.name])
     files = manifest.decompress(offer.payload)
-    if strays := files.keys() - set(paths):
+    if strays := [name for name in files if not _was_asked_for(name, path)]:
         raise SpinError(f"it offered files that were not asked for: {name_some(sorted(strays))}", nodes=[node.name])
     return NodeContent(files, node, link, token)
+
+
+def _was_asked_for(name: str, pattern: str) -> bool:
+    top = "/".join(name.split("/")[: pattern.count("/") + 1])
+    return top == pattern or fnmatch.fnmatchcase(top, pattern)

@@ -26,12 +26,11 @@ from spin.transport.link import Link, Pending
 from spin_agent.refusal import Refusal
 from spin_agent.sync import chunks, manifest
 from spin_agent.sync.manifest import Entry, Manifest
+from spin_agent.sync.offer import BEING_WRITTEN, KEPT_OPEN
 from spin_agent.sync.staging import Staging
 from spin_agent.sync.survey import remove_tree
 
-_FILES_PER_OFFER = 256
 _IN_FLIGHT = 4
-_CHANGING = "it is being written"
 _DIFFERENT = "a different local file is in the way"
 
 
@@ -87,7 +86,7 @@ def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, opt
             if (first := seen.setdefault((path, *signature), node.name)) != node.name:
                 pullers[node].result.shared_with = first
             elif kind != "other":
-                pullers[node].consider(path, signature)
+                pullers[node].consider(path, kind, signature)
 
     errors = dict(listings.errors)
     if options.dry_run:
@@ -110,16 +109,19 @@ class _Puller:
         self._stage = str(options.destination / manifest.PRIVATE / node.name)
         self._cache = CacheFile("pulled", self._folder)
         self._pulled: dict[str, Any] = self._cache.read().get("files", {})  # path -> [its signature there, and here]
+        self._links: set[str] = set()
         self.wanted: dict[str, int] = {}
         self.result = NodePull(node.name, self._folder)
 
-    def consider(self, path: str, signature: list[int]) -> None:
+    def consider(self, path: str, kind: str, signature: list[int]) -> None:
         if not manifest.is_safe(path):
             self.result.skipped[path] = "its name would lead out of the folder"
         elif self._pulled.get(path) == [signature, self._local_signature(path)]:
             self.result.unchanged += 1
         else:
             self.wanted[path] = signature[0]
+            if kind == "link":
+                self._links.add(path)
 
     def run(self, advance: Callable[[int], None]) -> None:
         if not self.wanted:
@@ -127,7 +129,7 @@ class _Puller:
         try:
             retrying(lambda: self._fetch_all(advance))
             for _ in range(2):
-                changing = [path for path, why in self.result.skipped.items() if why == _CHANGING]
+                changing = [path for path, why in self.result.skipped.items() if why == BEING_WRITTEN]
                 self.wanted = dict.fromkeys(changing, 0)
                 retrying(lambda: self._fetch_all(lambda _: None))
             remove_tree(self._stage)
@@ -139,7 +141,7 @@ class _Puller:
             self._target.fleet.notify(self._node, "withdraw")
 
     def _fetch_all(self, advance: Callable[[int], None]) -> None:
-        while batch := list(itertools.islice(self.wanted, _FILES_PER_OFFER)):
+        while batch := list(itertools.islice(self.wanted, KEPT_OPEN)):
             self._fetch(self._target.fleet.link(self._node), batch, advance)
             for path in batch:
                 del self.wanted[path]
@@ -147,7 +149,8 @@ class _Puller:
     def _fetch(self, link: Link, paths: list[str], advance: Callable[[int], None]) -> None:
         token = new_token()
         asking = {"workdir": self._target.workdir, "job": self._options.job, "live": self._options.live}
-        offer = link.send("offer", **asking, paths=paths, token=token).result()
+        links = [path for path in paths if path in self._links]
+        offer = link.send("offer", **asking, paths=paths, links=links, token=token).result()
         offered, signatures = manifest.decompress(offer.payload), offer.header["signatures"]
         files: Manifest = {}
         donors = chunks.ChunkIndex()
@@ -172,7 +175,7 @@ class _Puller:
         self._download(link, token, staging, advance)
         for path, entry in files.items():
             if any(staging.lacks(name) for name, _, _ in entry.chunks()):
-                self.result.skipped[path] = _CHANGING
+                self.result.skipped[path] = BEING_WRITTEN
             else:
                 self._place(staging.staged(path), path, entry, signatures[path])
 
@@ -226,6 +229,8 @@ class _Puller:
             return None
 
     def _local_entry(self, path: str) -> Entry | None:
+        if self._obstacle(path) not in (None, path):  # nothing is read through a link either
+            return None
         try:
             return manifest.read_entry(f"{self._folder}/{path}")[0]
         except (OSError, Refusal):

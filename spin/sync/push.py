@@ -33,7 +33,7 @@ class Pusher:
         self._hasher = Hasher(str(self._root))
         self._last_file = CacheFile("pushed", str(self._root), target.config.name)
         self._last: tuple[str, Manifest] | None = None
-        self.tree = Tree(str(self._root))  # as the latest push saw it
+        self.tree = Tree(str(self._root))  # as it was last seen
 
     def push(self, nodes: Sequence[Node], *, force: bool = False, dry_run: bool = False) -> PushResult:
         fleet = self._target.fleet
@@ -73,10 +73,10 @@ class Pusher:
 
     def current_snapshot(self) -> str | None:
         """The project's snapshot now, or None if so much has changed that it is not worth reading."""
-        tree = walk(self._root, Ignore(self._root))
-        if self._hasher.unread_bytes(tree) > _WORTH_READING:
+        self.tree = walk(self._root, Ignore(self._root))
+        if self._hasher.unread_bytes(self.tree) > _WORTH_READING:
             return None
-        return manifest.snapshot_id(self._hasher.manifest(tree, Reporter()))
+        return manifest.snapshot_id(self._hasher.manifest(self.tree, Reporter()))
 
     def _last_push(self) -> tuple[str, Manifest] | None:
         if self._last is None and (record := self._last_file.read()):

@@ -13,7 +13,17 @@ from spin.cache import CacheFile
 from spin.errors import SpinError
 from spin.reporter import Reporter
 from spin.sync.ignore import Ignore, Rule
-from spin_agent.sync.manifest import MAX_FILES, MAX_PATH, RACY_NS, Entry, Manifest, Unsteady, read_entry, signature
+from spin_agent.sync.manifest import (
+    MAX_FILES,
+    MAX_PATH,
+    RACY_NS,
+    UNREAD,
+    Entry,
+    Manifest,
+    Unsteady,
+    read_entry,
+    signature,
+)
 
 
 @dataclass
@@ -34,10 +44,10 @@ def walk(root: Path, ignore: Ignore | None, start: str = "") -> Tree:
         folder = unvisited.pop()
         try:
             unvisited += _list_folder(tree, folder, ignore)
-        except FileNotFoundError:
-            continue
         except OSError as error:
-            raise _unreadable(folder, error) from None
+            # A project that has gone is not an empty one, which would delete every file on the nodes.
+            if folder == start or not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise _unreadable(folder or tree.root, error) from None
         if len(tree.files) > MAX_FILES:
             cause = f"there are over {MAX_FILES:,} files to send, many of them in {folder.partition('/')[0] or '.'}"
             raise SpinError(cause, "Add data sets to .spinignore, or pack them into archives.")
@@ -114,6 +124,8 @@ class Hasher:
             raise SpinError(Unsteady(path).cause, error.next_step) from None
         except OSError as error:
             raise _unreadable(path, error) from None
+        if entry is UNREAD:  # it has become a folder or a FIFO since the walk
+            return None
         if began - status.st_ctime_ns > RACY_NS:
             self._known[path] = [*signature(status), *entry]
         advance(entry.size)
@@ -121,4 +133,4 @@ class Hasher:
 
 
 def _unreadable(path: str, error: OSError) -> SpinError:
-    return SpinError(f"{path or '.'} cannot be read: {error.strerror}", "Mend that, or add it to .spinignore.")
+    return SpinError(f"{path} cannot be read: {error.strerror}", "Mend that, or add it to .spinignore.")

@@ -20,7 +20,9 @@ from spin.transport.link import Link
 
 T = TypeVar("T")
 Reply = dict[str, Any]
+Advance = Callable[[int], None]
 _DIRECT_BYTES = 256 << 10  # to all nodes together
+_PROGRESS_INTERVAL = 0.5
 
 
 def new_token() -> str:
@@ -59,7 +61,7 @@ class Spread:
 
     def run(self, connections: Results[Node, Link]) -> dict[Node, Reply]:
         """Return what each node did. Spares that fail are left out, with a warning."""
-        self._links = self._tolerating_spares(connections)
+        self._links = self._tolerating_spares(connections) if connections.values else connections.all()
         try:
             self._stage()
             if not self._dry_run:
@@ -83,7 +85,8 @@ class Spread:
             if not any(isinstance(error, Refused) and error.code == "busy" for error in results.errors.values()):
                 break
             self._wait_our_turn()
-        self._replies = self._tolerating_spares(results)
+        self._replies = results.values  # first, since a spare that others share a disk with cannot be left out
+        self._tolerating_spares(results)
 
         if strangers := [node for node, reply in self._replies.items() if reply.get("needs_manifest")]:
             self._send_manifest(strangers)
@@ -121,8 +124,10 @@ class Spread:
         def stage(node: Node) -> Reply:
             link, sources = self._links[node], self._contacts_of(knowing[:2]) if relayed and knowing else []
             asking = {"sources": sources, "token": self._lease["token"]}
-            if not (sources and link.call("fetch_manifest", pem=self._fleet.pem, **asking)["fetched"]):
-                link.call("give_manifest", packed)
+            fetched = sources and link.call("fetch_manifest", pem=self._fleet.pem, **asking)["fetched"]
+            if fetched and "needs_manifest" not in (reply := self._stage_on(node, [])):
+                return reply
+            link.call("give_manifest", packed)
             return self._stage_on(node, [])
 
         if relayed and not knowing:
@@ -143,48 +148,60 @@ class Spread:
     def _fill(self) -> None:
         missing = {node: reply["missing_bytes"] for node, reply in self._active().items()}
         holder = self._content.holder
-        relays = True
-        while hungry := [node for node in self._active() if missing[node]]:
-            alone = len(self._active()) == 1 and not holder
-            if not relays or alone or (sum(map(missing.__getitem__, hungry)) <= _DIRECT_BYTES):
-                self._upload(hungry, missing)
-                return
-            seed = holder or min(self._active(), key=missing.__getitem__)
-            followers = [node for node in hungry if node != seed]
-            before = dict(missing)
-            missing.update(self._relay(seed, followers, missing))
-            cut_off = [node for node in followers if node in self._links and missing[node]]
-            if cut_off and (seed == holder or seed in self._links) and all(missing[n] == before[n] for n in cut_off):
-                names = fold_names(node.name for node in cut_off)
-                self._target.reporter.warn(
-                    f"{names} cannot get the content from {seed.name}, so it is sent directly, which is slower. "
-                    "If a firewall is between them, open `peer_ports:`."
-                )
-                relays = False
+        relays = bool(holder) or len(missing) > 1
+        with self._target.reporter.progress("sending", sum(missing.values())) as advance:
+            while hungry := [node for node in self._active() if missing[node]]:
+                if not relays or sum(missing[node] for node in hungry) <= _DIRECT_BYTES:
+                    self._upload(hungry, advance)
+                    return
+                seed = holder or min(self._active(), key=missing.__getitem__)
+                followers = [node for node in hungry if node != seed]
+                before = dict(missing)
+                missing.update(self._relay(seed, followers, before, advance))
+                cut_off = [node for node in followers if node in self._links and missing[node]]
+                if (
+                    cut_off
+                    and (seed == holder or seed in self._links)
+                    and all(missing[n] == before[n] for n in cut_off)
+                ):
+                    names = fold_names(node.name for node in cut_off)
+                    self._target.reporter.warn(
+                        f"{names} cannot get the content from {seed.name}, so it is sent directly, which is slower. "
+                        "If a firewall is between them, open `peer_ports:`."
+                    )
+                    relays = False
+                else:
+                    self._on(cut_off, lambda node: self._links[node].call("expect"))
 
-    def _relay(self, seed: Node, followers: list[Node], missing: dict[Node, int]) -> dict[Node, int]:
+    def _relay(self, seed: Node, followers: list[Node], missing: dict[Node, int], advance: Advance) -> dict[Node, int]:
+        """Return the bytes that each still lacks."""
         tree = [seed, *followers]
         self._contacts_of([])
 
         def fetch(node: Node) -> int:
+            link, lacking = self._links[node], missing[node]
             sources = self._contacts_of(tree[at] for at in sources_of(tree.index(node)))
-            reply = self._links[node].call("fetch", pem=self._fleet.pem, sources=sources, token=self._lease["token"])
-            return int(reply["missing_bytes"])
+            fetched = link.send("fetch", pem=self._fleet.pem, sources=sources, token=self._lease["token"])
+            while True:
+                done = fetched.wait(_PROGRESS_INTERVAL)
+                before, lacking = lacking, (fetched.result().header if done else link.call("progress"))["missing_bytes"]
+                advance(before - lacking)
+                if done:
+                    return int(lacking)
 
         fetching = start_each(followers, fetch)
         if missing.get(seed):
-            self._upload([seed], missing)
+            self._upload([seed], advance)
         return {**self._tolerating_spares(fetching()), seed: 0}
 
-    def _upload(self, nodes: list[Node], missing: dict[Node, int]) -> None:
+    def _upload(self, nodes: list[Node], advance: Advance) -> None:
         from spin.sync.upload import upload
 
         def fill(node: Node) -> None:
             link = self._links[node]
             upload(link, self._content, link.call("missing")["chunks"], advance)
 
-        with self._target.reporter.progress("sending", sum(missing[node] for node in nodes)) as advance:
-            self._on(nodes, fill)
+        self._on(nodes, fill)
 
     def _contacts_of(self, nodes: Iterable[Node]) -> list[Any]:
         if self._contacts is None:
@@ -199,8 +216,9 @@ class Spread:
         try:
             for node, applied in self._on(busy, lambda node: self._links[node].call("apply")).items():
                 self._replies[node].update(applied)
-        except Refused as error:
-            error.next_step = f"{error.next_step} Other nodes may have the new files; the next push mends that.".strip()
+        except SpinError as error:
+            for one in flatten(error):
+                one.next_step = f"{one.next_step} Other nodes may have the new files; the next push mends that.".strip()
             raise
 
     # Asking many nodes.

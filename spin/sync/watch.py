@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import watchfiles
+from watchfiles._rust_notify import WatchfilesRustInternalError
 
 from spin.config import Node
-from spin.errors import SpinError
+from spin.errors import SpinError, flatten
 from spin.reporter import Reporter
 from spin.sync.ignore import Ignore
 from spin.sync.push import Pusher
 from spin.sync.results import PushResult
+from spin.transport.fleet import retry_pause
 
 _SETTLE_MS = 10  # an editor's save is several events
 _TICK_MS = 250
-_RETRY_TICKS = 20
+_RETRY_PAUSE = 3.0
 
 
 def watch(
@@ -27,12 +30,12 @@ def watch(
     """Yield the first push, and each later one that changed something. Only the first may fail or be forced."""
     last = pusher.push(nodes, force=force)
     yield last
-    failure = None
+    failure, retry_at = None, 0.0
     while not (stop and stop.is_set()):
         folders = set(pusher.tree.folders)
         for tick, changed in enumerate(_ticks(pusher.tree.root, folders, stop)):
             # The first tick looks for what changed before these folders were watched.
-            if not (changed or tick == 0 or (failure and tick % _RETRY_TICKS == 0)):
+            if not (changed or tick == 0 or (failure and time.monotonic() > retry_at)):
                 continue
             try:
                 if changed or failure or pusher.current_snapshot() != last.snapshot:
@@ -43,6 +46,7 @@ def watch(
                 if str(error) != failure:
                     reporter.warn(f"{error} (still watching)")
                 failure = str(error)
+                retry_at = time.monotonic() + max(retry_pause(one, _RETRY_PAUSE) for one in flatten(error))
             if set(pusher.tree.folders) != folders:
                 break
 
@@ -50,11 +54,12 @@ def watch(
 def _ticks(root: str, folders: set[str], stop: threading.Event | None) -> Iterator[bool]:
     """Yield, a few times a second, whether anything that matters has changed.
 
+    It ends when a folder is removed, since one made in its place is not watched.
     Each folder is watched by itself: a recursive watch would spend the system's few watches on .venv and data sets.
     """
     ignore = Ignore(Path(root))
-    # watchfiles takes only names that are valid UTF-8; others are still pushed along with the next change.
-    paths = [f"{root}/{folder}" for folder in folders if folder.isprintable()]
+    # watchfiles takes only folders whose names are UTF-8; others are still pushed along with the next change.
+    paths = [f"{root}/{folder}" for folder in folders if folder == folder.encode(errors="ignore").decode()]
     try:
         for changes in watchfiles.watch(
             *paths,
@@ -68,13 +73,17 @@ def _ticks(root: str, folders: set[str], stop: threading.Event | None) -> Iterat
             ignore_permission_denied=True,
         ):
             touched = {os.path.relpath(path, root) for _, path in changes}
+            if any(how == watchfiles.Change.deleted and os.path.relpath(at, root) in folders for how, at in changes):
+                yield True
+                return
             if any(os.path.basename(path) in (".spinignore", ".gitignore") for path in touched):
                 ignore = Ignore(Path(root))
                 yield True
             else:
                 yield any(ignore.excludes(path, os.path.isdir(f"{root}/{path}")) is None for path in touched)
-    except FileNotFoundError:  # a folder went before it could be watched
+    except (FileNotFoundError, WatchfilesRustInternalError):  # a folder went meanwhile, or a name is not UTF-8
         yield True
+        time.sleep(_TICK_MS / 1000)
     except OSError as error:
         next_step = "Raise fs.inotify.max_user_watches, ignore large folders, or set WATCHFILES_FORCE_POLLING=1."
         raise SpinError(f"the project cannot be watched: {error}", next_step) from None

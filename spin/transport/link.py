@@ -27,6 +27,10 @@ class Pending:
         self._reply = reply
         self._done.set()
 
+    def wait(self, timeout: float) -> bool:
+        """Whether the result is there."""
+        return self._done.wait(timeout)
+
     def result(self) -> Frame:
         self._done.wait()
         if isinstance(self._reply, str):

@@ -6,7 +6,7 @@ import contextlib
 import glob
 import os
 import stat
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator
 
 from ..channel import Handlers
 from ..protocol import Frame
@@ -14,23 +14,12 @@ from ..refusal import Refusal
 from ..relay import Relay
 from ..session import Session
 from . import manifest
-from .chunks import ChunkIndex
-from .manifest import PRIVATE, Entry, Manifest, Unsteady
+from .manifest import PRIVATE
+from .offer import Files
 from .survey import walk
 from .workspace import Workspace
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-
-
-class Files:
-    """Files that are whole already, as an offer to peers or the controller."""
-
-    def __init__(self) -> None:
-        self.wanted: Manifest = {}
-        self.index = ChunkIndex()
-
-    def read(self, digests: Sequence[str]) -> tuple[list[bytes | None], bool]:
-        return [self.index.read(name) for name in digests], False
 
 
 class BrowseService:
@@ -59,63 +48,15 @@ class BrowseService:
         workspace = self._workspace(workdir)
         return _listing(workspace.folder_of(job), workspace.outputs(job, shared))
 
-    def _offer(self, workdir: str, job: str | None, paths: list[str], token: str, live: bool) -> Frame:
+    def _offer(
+        self, workdir: str, job: str | None, paths: list[str], links: list[str], token: str, live: bool
+    ) -> Frame:
         """Describe one whole version of each file, and offer its chunks under `token` until the next offer."""
         self._held.close()
-        folder = self._workspace(workdir).folder_of(job)
-        files = Files()
-        busy = set() if live else _being_rewritten()
-        signatures, skipped = {}, {}
-        for number, path in enumerate(paths):
-            try:
-                # An open file stays whole when a newer checkpoint is renamed over it. Descriptors are few, though.
-                entry, status, source = self._open(f"{folder}/{path}", busy, keep_open=number < 256)
-            except (OSError, Refusal) as error:
-                skipped[path] = error.strerror if isinstance(error, OSError) else "it is being written"
-                continue
-            files.wanted[path], signatures[path] = entry, manifest.signature(status)
-            files.index.add_file(source, entry)
+        files = Files(self._workspace(workdir).folder_of(job), self._held, live)
+        files.add(paths, set(links))
         self._held.enter_context(self._relay.offering(token, files))
-        return Frame({"signatures": signatures, "skipped": skipped}, manifest.compress(files.wanted))
-
-    def _open(self, path: str, busy: set[tuple[int, int]], keep_open: bool) -> tuple[Entry, os.stat_result, str]:
-        if os.path.islink(path):
-            return (*manifest.read_entry(path), path)
-        with contextlib.ExitStack() as stack:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            stack.callback(os.close, descriptor)
-            status = os.fstat(descriptor)
-            if (status.st_dev, status.st_ino) in busy:
-                raise Unsteady(path)
-            entry, status = _read_whole_or_grown(descriptor, path)
-            if keep_open:
-                self._held.enter_context(stack.pop_all())
-            return entry, status, f"/dev/fd/{descriptor}" if keep_open else path
-
-
-def _read_whole_or_grown(descriptor: int, path: str) -> tuple[Entry, os.stat_result]:
-    try:
-        return manifest.read_open_file(descriptor, path)
-    except Unsteady:
-        # A log that only grows is never still, but its beginning is a version that it really had.
-        status = os.fstat(descriptor)
-        entry = manifest.hash_prefix(descriptor, status)
-        if os.fstat(descriptor).st_size <= status.st_size or entry != manifest.hash_prefix(descriptor, status):
-            raise
-        return entry, status
-
-
-def _being_rewritten() -> set[tuple[int, int]]:
-    """The files that some process holds open for writing, other than to append."""
-    busy = set()
-    for link in glob.glob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if os.lstat(link).st_mode & stat.S_IWUSR and stat.S_ISREG((status := os.stat(link)).st_mode):
-                with open(link.replace("/fd/", "/fdinfo/")) as info:
-                    flags = int(info.read().partition("flags:")[2].split()[0], 8)
-                if not flags & os.O_APPEND:
-                    busy.add((status.st_dev, status.st_ino))
-    return busy
+        return Frame({"signatures": files.signatures, "skipped": files.skipped}, manifest.compress(files.wanted))
 
 
 def _expand(folder: str, pattern: str) -> list[str]:
@@ -127,9 +68,10 @@ def _expand(folder: str, pattern: str) -> list[str]:
 
 
 def _contents(folder: str, path: str, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:
-    """A link that is named outright is followed into its folder, as for `shared` paths; links below it are not."""
+    """A link that is named outright is followed, be it `latest.pt` or a `shared` folder. Links below it are not."""
     if not os.path.isdir(f"{folder}/{path}"):
-        yield path, os.lstat(f"{folder}/{path}")
+        with contextlib.suppress(FileNotFoundError):
+            yield path, os.stat(f"{folder}/{path}", follow_symlinks=os.path.exists(f"{folder}/{path}"))
     elif recursive:
         yield from walk(folder, path, [PRIVATE])
     else:

@@ -19,7 +19,11 @@ class Ledger(NamedTuple):
     owner: str | None
     files: Manifest
     signatures: dict[str, Signature]  # of files that were seen to match `files`
-    boot: str  # signatures are trusted only within one boot: files are not synced one by one
+    boots: list[str]  # those in which the files were verified; several, if nodes share the disk
+
+    def is_verified(self) -> bool:
+        """Whether the signatures can be trusted. After a reboot they cannot: files are not synced one by one."""
+        return processes.boot_id() in self.boots
 
 
 class LedgerFile:
@@ -34,13 +38,13 @@ class LedgerFile:
             with open(self._path, "rb") as file:  # opening, unlike stat, makes NFS look afresh
                 current = manifest.signature(os.fstat(file.fileno()))
         except (FileNotFoundError, NotADirectoryError):
-            return Ledger(None, None, {}, {}, processes.boot_id())
+            return Ledger(None, None, {}, {}, [])
         known = self._loaded.get(self._path)
         if known is None or known[0] != current:
             record = records.read_record(self._path)
             files = manifest.load(record["files"])
             signatures = {path: tuple(value) for path, value in record["signatures"].items()}
-            known = (current, Ledger(record["snapshot"], record["owner"], files, signatures, record["boot"]))
+            known = (current, Ledger(record["snapshot"], record["owner"], files, signatures, record.get("boots", [])))
             self._loaded[self._path] = known
         return known[1]
 

@@ -23,6 +23,8 @@ _first_seen: dict[str, tuple[object, float]] = {}
 
 
 class Held(Refusal):
+    __slots__ = ("holder",)  # keeps it out of vars(), which is what crosses the wire
+
     def __init__(self, holder: dict[str, Any]) -> None:
         super().__init__(f"the workspace is busy with {holder['purpose']}", "Try again when that has ended.", "busy")
         self.holder = holder
@@ -33,7 +35,7 @@ def locked(path: str, purpose: str, wait: float, token: str = "", node: str = ""
     """Hold the lock. Raises Held after `wait` seconds, and at once if another node holds it with the same token."""
     pid = os.getpid()
     me = {"purpose": purpose, "token": token, "node": node, "nonce": os.urandom(4).hex()}
-    target = json.dumps({**me, "boot": processes.boot_id(), "pid": pid, "birth": processes.birth(pid)})
+    target = json.dumps({**me, "boot": _pid_space(), "pid": pid, "birth": processes.birth(pid)})
     deadline = time.monotonic() + wait
     while holder := _try(path, target):
         if time.monotonic() >= deadline or (token and holder["token"] == token and holder["node"] != node):
@@ -65,12 +67,19 @@ def _try(path: str, target: str) -> dict[str, Any] | None:
 
 
 def _is_stale(path: str, holder: dict[str, Any]) -> bool:
-    if holder["boot"] == processes.boot_id():
+    if holder["boot"] == _pid_space():
         return bool(processes.birth(holder["pid"]) != holder["birth"])
     stamp = (holder["nonce"], os.lstat(path).st_mtime_ns)
     if _first_seen.get(path, (None, 0))[0] != stamp:
         _first_seen[path] = (stamp, time.monotonic())
     return time.monotonic() - _first_seen[path][1] > EXPIRY
+
+
+def _pid_space() -> str:
+    """Equal for two processes only if they see each other's pids. Containers that start together share a boot id."""
+    with contextlib.suppress(OSError):
+        return f"{processes.boot_id()}/{os.readlink('/proc/self/ns/pid')}"
+    return processes.boot_id()
 
 
 def _remove_if(path: str, target: str) -> None:

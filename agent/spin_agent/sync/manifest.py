@@ -10,7 +10,7 @@ import json
 import os
 import stat
 import zlib
-from typing import Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..refusal import Refusal
 
@@ -67,17 +67,13 @@ def read_entry(path: str) -> tuple[Entry, os.stat_result]:
         return UNREAD, status
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        return read_open_file(descriptor, path)
+        for _ in range(3):
+            status = os.fstat(descriptor)
+            entry = hash_prefix(descriptor, status)
+            if signature(os.fstat(descriptor)) == signature(status):
+                return entry, status
     finally:
         os.close(descriptor)
-
-
-def read_open_file(descriptor: int, path: str) -> tuple[Entry, os.stat_result]:
-    for _ in range(3):
-        status = os.fstat(descriptor)
-        entry = hash_prefix(descriptor, status)
-        if signature(os.fstat(descriptor)) == signature(status):
-            return entry, status
     raise Unsteady(path)
 
 
@@ -92,6 +88,16 @@ def is_safe(path: str) -> bool:
     """Whether a path stays below the folder that it is joined to."""
     padded = f"/{path}/"
     return not ("//" in padded or "/../" in padded or "/./" in padded or "\0" in path)
+
+
+def check_paths(manifest: Manifest, unchecked: Iterable[str]) -> None:
+    """Refuse a manifest that would write outside the workspace, in Spin's own folder, or through one of its links."""
+    for path in unchecked:
+        if not is_safe(path) or path.partition("/")[0] == PRIVATE:
+            raise Refusal(f"{path!r} is not a path inside the workspace")
+    for folder in {path[: path.rfind("/") + 1] for path in manifest}:
+        for path in filter(manifest.__contains__, ancestors(folder)):
+            raise Refusal(f"{path!r} cannot be both a file and a folder")
 
 
 def ancestors(path: str) -> Iterator[str]:

@@ -42,6 +42,8 @@ class SyncService:
             "missing": self._missing,
             "put": self._put,
             "fetch": self._fetch,
+            "expect": self._expect,
+            "progress": self._progress,
             "apply": self._apply,
             "release": self._release,
             "clear_stage": self._clear_stage,
@@ -105,15 +107,14 @@ class SyncService:
             return {"needs_manifest": True}
         transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy)
         self._held.enter_context(self._relay.offering(token, transfer))
-        other_owner = transfer.ledger.owner if not copy and transfer.ledger.owner != owner else None
-        if not dry_run and (force or not (transfer.plan.conflicts or other_owner)):
+        if not dry_run and (force or not (transfer.plan.conflicts or transfer.other_owner)):
             transfer.stage(unpack(payload) if payload else [])
         return {
             **transfer.plan._asdict(),
             "write": transfer.plan.write if dry_run else [],
             "changed": len(transfer.plan.write),
             "dropped": transfer.dropped,
-            "other_owner": other_owner,
+            "other_owner": transfer.other_owner,
             "missing_bytes": transfer.staging.missing_bytes,
             "idle": transfer.is_idle(),
             "jobs": running_in(self._session.places, workspace.root),
@@ -131,9 +132,7 @@ class SyncService:
                 del wanted[path]
         if wanted is None or manifest.snapshot_id(wanted) != snapshot:
             return None
-        for path in wanted.keys() - ledger.files.keys():
-            if not manifest.is_safe(path) or manifest.is_within(path, [manifest.PRIVATE]):
-                raise Refusal(f"{path!r} is not a path inside the workspace")
+        manifest.check_paths(wanted, wanted.keys() - ledger.files.keys())
         return wanted
 
     def _missing(self) -> dict[str, Any]:
@@ -143,9 +142,18 @@ class SyncService:
         self._transfer.staging.accept(unpack(payload))
 
     def _fetch(self, pem: str, sources: list[peers.Contact], token: str) -> dict[str, Any]:
-        staging = self._transfer.staging
-        fetch.fetch_chunks(self._relay.credentials(pem), sources, token, staging, self._session.closed)
-        return {"missing_bytes": staging.missing_bytes}
+        transfer = self._transfer
+        try:
+            fetch.fetch_chunks(self._relay.credentials(pem), sources, token, transfer.staging, self._session.closed)
+        finally:
+            transfer.expecting = False  # or the nodes that fetch from this one would wait for ever
+        return self._progress()
+
+    def _expect(self) -> None:
+        self._transfer.expecting = True
+
+    def _progress(self) -> dict[str, Any]:
+        return {"missing_bytes": self._transfer.staging.missing_bytes}
 
     def _apply(self) -> dict[str, Any]:
         try:

@@ -9,7 +9,6 @@ import stat
 import time
 from typing import Iterable, Iterator, Mapping, Sequence
 
-from .. import processes
 from .ledger import Ledger
 from .manifest import RACY_NS, UNREAD, Entry, Manifest, Signature, Unsteady, read_entry, signature
 
@@ -25,7 +24,7 @@ class Survey:
         self._ledger = ledger
         self._wanted = wanted
         self._interrupted = interrupted
-        self._rebooted = ledger.boot != processes.boot_id()
+        self._rebooted = not ledger.is_verified()
         self._folders = {"": True}
 
     def look_at(self, paths: Iterable[str]) -> None:

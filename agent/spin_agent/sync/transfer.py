@@ -19,6 +19,7 @@ from .survey import TORN, Survey
 from .workspace import Workspace
 
 _SECOND = 1_000_000_000
+_BOOTS_KEPT = 256
 
 
 class Transfer:
@@ -32,9 +33,15 @@ class Transfer:
         self._copy = copy
         self._ledger_file = workspace.copied if copy else workspace.pushed
         self.ledger = self._ledger_file.read()
+        self.other_owner = None if copy or self.ledger.owner == owner else self.ledger.owner
+        self.expecting = True  # whether what is missing may yet arrive, and so is worth a peer's wait
 
         interrupted = self._ledger_file.read_intent()
         self._was_interrupted = self._ledger_file.is_interrupted()
+        if copy:  # what a push wrote is Spin's own too
+            pushed = workspace.pushed.read().files
+            for path in pushed.keys() & wanted.keys():
+                interrupted.setdefault(path, []).append(pushed[path])
         self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
         unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
         self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
@@ -59,10 +66,19 @@ class Transfer:
 
     def read(self, digests: Sequence[str]) -> tuple[list[bytes | None], bool]:
         """Serve a peer, waiting a moment for chunks that are still on their way here."""
-        with self.staging.progress:
-            self.staging.progress.wait_for(lambda: not all(map(self.staging.lacks, digests)), timeout=1.0)
-            more = any(map(self.staging.lacks, digests))
-        return [self.staging.index.read(name) or self._present_chunks().read(name) for name in digests], more
+        staging = self.staging
+        with staging.progress:
+            awaited = list(filter(staging.lacks, digests))
+        chunks = self._read(digests)
+        if awaited and not any(chunks):
+            with staging.progress:
+                staging.progress.wait_for(lambda: not (self.expecting and all(map(staging.lacks, awaited))), timeout=1)
+            chunks = self._read(digests)
+        absent = {name for name, chunk in zip(digests, chunks) if chunk is None}
+        return chunks, self.expecting and not absent.isdisjoint(awaited)
+
+    def _read(self, digests: Sequence[str]) -> list[bytes | None]:
+        return [self.staging.index.read(name) or self._present_chunks().read(name) for name in digests]
 
     def is_idle(self) -> bool:
         """Whether applying would change nothing, the ledger included."""
@@ -103,7 +119,11 @@ class Transfer:
                 continue
             # A job may have written here since the plan was made. One that writes between this check and the rename
             # loses that write, as it would to any editor.
-            if path in self.plan.conflicts or signature(status) != self._survey.signatures.get(path):
+            if (
+                self.other_owner
+                or path in self.plan.conflicts
+                or signature(status) != self._survey.signatures.get(path)
+            ):
                 _move(f"{root}/{path}", f"{aside}/{path}")
                 moved.append(path)
             elif path in deleted:
@@ -147,11 +167,14 @@ class Transfer:
         files = self.wanted
         if self._copy:
             files = {**self.ledger.files, **files}
-            if self.ledger.boot == processes.boot_id():
+            if self.ledger.is_verified():
                 signatures.update(
                     (path, old) for path, old in self.ledger.signatures.items() if path not in self.wanted
                 )
-        return Ledger(self._snapshot, self._owner, files, {**signatures, **written}, processes.boot_id())
+        boots = self.ledger.boots
+        if not self.ledger.is_verified():
+            boots = [processes.boot_id(), *boots[:_BOOTS_KEPT]]
+        return Ledger(self._snapshot, self._owner, files, {**signatures, **written}, boots)
 
 
 def _move(source: str, target: str) -> None:

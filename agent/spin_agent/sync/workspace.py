@@ -55,14 +55,15 @@ class Workspace:
         return self.job_folder(job) if job and os.path.isdir(self.job_folder(job)) else self.root
 
     def outputs(self, job: str | None, shared: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
-        """Yield what is in a job's folder that was not put there by a push, or has changed since."""
+        """Yield what is in a job's folder that was not put there by a push or a copy, or has changed since."""
         folder = self.folder_of(job)
-        ledger = self.pushed.read()
+        ledgers = [self.pushed.read(), self.copied.read()]
         if folder != self.root:
             record = records.read_record(f"{folder}.json")
-            ledger = ledger._replace(files=manifest.load(record["files"]), signatures={})
-        survey = Survey(folder, ledger, {}, {})
-        survey.look_at(ledger.files)
-        for path, status in walk(folder, "", [PRIVATE, *shared]):
-            if path not in ledger.files or not ledger.files[path].same_bytes(survey.found.get(path)):
-                yield path, status
+            ledgers = [ledgers[0]._replace(files=manifest.load(record["files"]), signatures={})]
+        inputs: set[str] = set()
+        for ledger in ledgers:
+            survey = Survey(folder, ledger, {}, {})
+            survey.look_at(ledger.files)
+            inputs.update(path for path, entry in ledger.files.items() if entry.same_bytes(survey.found.get(path)))
+        return ((path, status) for path, status in walk(folder, "", [PRIVATE, *shared]) if path not in inputs)
