@@ -43,7 +43,8 @@ def greet(node: str, pipe: socket.socket, home: str = "", state: str = "") -> Li
     marker = f"spin-{os.urandom(8).hex()}"
     with _archiving:
         archive = _archive()
-    call = f"install_and_bridge(*{(marker, agent_version(), len(archive), node, home, state)!a})"
+    sizes = len(archive), sum(len(data) for _, data in _sources())
+    call = f"install_and_bridge(*{(marker, agent_version(), *sizes, node, home, state)!a})"
     program = f"{Path(__file__).with_name('installer.py').read_text()}\n{call}"
     try:
         pipe.sendall(f"exec({program!a})\n".encode())

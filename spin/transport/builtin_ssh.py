@@ -29,7 +29,9 @@ with warnings.catch_warnings():
     import asyncssh
 
 T = TypeVar("T")
-_TRIES = 4
+_TRIES = 5
+_MOST_JUMPS = 8
+_DROPS = (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError)
 
 
 class BuiltinSsh(Transport):
@@ -67,9 +69,8 @@ class BuiltinSsh(Transport):
 
     async def _start(self, node: Node, connections: contextlib.ExitStack) -> asyncssh.SSHClientProcess[bytes]:
         tunnel = None
-        hops = [parse_destination(hop) for hop in self.config.jump.split(",")] if self.config.jump else []
         try:
-            for hop in [*hops, node]:
+            for hop in self._route(node, self.config.jump):
                 tunnel = await self._log_in(node, hop, tunnel)
                 connections.callback(tunnel.close)
             assert tunnel
@@ -78,12 +79,26 @@ class BuiltinSsh(Transport):
         except (OSError, ValueError, asyncssh.Error, asyncio.TimeoutError) as error:
             raise ssh_errors.unreachable(node, _explain(error)) from None
 
+    def _route(self, node: Node, jump: str | None = None, depth: int = 0) -> list[Node]:
+        """The jump hosts and the node. asyncssh would follow ProxyJump itself, but with no regard for new host keys."""
+        if depth > _MOST_JUMPS:
+            raise ValueError("ProxyJump leads in a circle")
+        jump = jump or asyncssh.SSHClientConnectionOptions(host=node.host, **self._settings(node)).config.get(
+            "ProxyJump"
+        )  # type: ignore[assignment]
+        if not jump:
+            return [node]
+        first, *others = (parse_destination(hop.strip()) for hop in jump.split(","))
+        return [*self._route(first, depth=depth + 1), *others, node]
+
+    def _settings(self, node: Node) -> dict[str, Any]:
+        given = {"port": node.port, "username": node.user, "client_keys": self.config.identity}
+        return {"config": ssh_settings.config_files()[:1], **{name: value for name, value in given.items() if value}}
+
     async def _log_in(
         self, node: Node, hop: Node, tunnel: asyncssh.SSHClientConnection | None
     ) -> asyncssh.SSHClientConnection:
-        given: dict[str, Any] = {"port": hop.port, "username": hop.user, "client_keys": self.config.identity}
-        settings = {name: value for name, value in given.items() if value}
-        settings["config"] = ssh_settings.config_files()[:1]
+        settings = self._settings(hop)
         options = asyncssh.SSHClientConnectionOptions(host=hop.host, **settings)
         client = _Client(options, self._ask_password, lambda: self._accepts_new_keys(hop))
         gate = self._gates.setdefault((options.host, options.port), asyncio.Semaphore(8))
@@ -93,21 +108,22 @@ class BuiltinSsh(Transport):
                     connecting = asyncssh.connect(
                         hop.host,
                         **settings,
-                        tunnel=tunnel or (),
+                        tunnel=tunnel,
                         known_hosts=client.known_hosts,
                         client_factory=lambda: client,
                         keepalive_interval=5,
+                        connect_timeout=None,  # in_time keeps it
                     )
                     connection = await client.in_time(connecting)
                 break
             except asyncssh.HostKeyNotVerifiable:
                 raise ssh_errors.unreachable(node, client.key_problem) from None
-            except (asyncssh.ConnectionLost, ConnectionResetError):
+            except _DROPS:
                 if tries == _TRIES or client.authenticating:
                     raise
                 await asyncio.sleep(random.uniform(0.1, 0.3) * 2**tries)
         if client.added_key:
-            self.reporter.note(f"{hop.name}: accepted its host key, which was new")
+            self.reporter.note(f"{node.name}: accepted the new host key of {client.added_key}")
         return connection
 
     def _ask_password(self) -> str | None:
@@ -138,29 +154,32 @@ class _Client(asyncssh.SSHClient):
         known = [path for path in map(os.path.expanduser, [*files, "/etc/ssh/ssh_known_hosts"]) if os.path.isfile(path)]
         self.known_hosts = asyncssh.read_known_hosts(known)
         self.key_problem = ssh_errors.CHANGED_KEY
-        self.added_key = self.authenticating = self._offered = False
+        self.added_key = ""  # for which host
+        self.authenticating = self._offered = self._challenged = False
+        self._timeout = options.connect_timeout or ssh_settings.CONNECT_TIMEOUT
         self._ask_password = ask_password
         self._accepts_new_keys = accepts_new_keys
 
     async def in_time(self, connecting: Any) -> asyncssh.SSHClientConnection:
         """The time limit ends where a person may be typing."""
         task: asyncio.Future[asyncssh.SSHClientConnection] = asyncio.ensure_future(connecting)
-        await asyncio.wait([task], timeout=ssh_settings.CONNECT_TIMEOUT)
+        await asyncio.wait([task], timeout=self._timeout)
         if not (task.done() or self.authenticating):
             task.cancel()
             raise TimeoutError
         return await task
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        if any(self.known_hosts.match(host, addr, None if port == 22 else port)[:3]):
+        name = host if port == 22 else f"[{host}]:{port}"  # one address may lead to a different machine on each port
+        if any(self.known_hosts.match(name, addr if port == 22 else "", None)[:3]):
             return False
         if not self._accepts_new_keys():
             self.key_problem = ssh_errors.UNKNOWN_KEY
             return False
         os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
         with open(self._file, "a") as file:
-            file.write(f"\n{host if port == 22 else f'[{host}]:{port}'} {key.export_public_key().decode()}")
-        self.added_key = True
+            file.write(f"\n{name} {key.export_public_key().decode()}")
+        self.added_key = name
         return True
 
     def begin_auth(self, username: str) -> None:
@@ -176,7 +195,10 @@ class _Client(asyncssh.SSHClient):
         return await answer
 
     def kbdint_auth_requested(self) -> str | None:
-        return None if self._offered else ""
+        if self._offered or self._challenged:  # a server may fail this without asking anything, again and again
+            return None
+        self._challenged = True
+        return ""
 
     async def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Any
@@ -229,13 +251,15 @@ async def _cancel_others() -> None:
 
 
 def _explain(error: Exception) -> tuple[str, str]:
-    if isinstance(error, asyncssh.PermissionDenied):
+    if isinstance(error, asyncssh.PermissionDenied) or "Too many authentication failures" in str(error):
         return ssh_errors.DENIED[0], "Check the user, and the key (`identity:`) or password (SPIN_SSH_PASSWORD)."
+    if isinstance(error, asyncssh.ChannelOpenError) and error.code == asyncssh.OPEN_CONNECT_FAILED:  # by a jump host
+        return ssh_errors.explain(255, f"open failed: {error.reason}", "python3")
     if isinstance(error, socket.gaierror):
         return ssh_errors.UNKNOWN_HOST
     if isinstance(error, ConnectionRefusedError):
         return ssh_errors.REFUSED
-    if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError):
+    if isinstance(error, _DROPS):
         return ssh_errors.DROPPED
     if isinstance(error, OSError | asyncio.TimeoutError) and not getattr(error, "filename", None):
         return ssh_errors.NO_ANSWER

@@ -9,13 +9,21 @@ import os
 import sys
 
 
-def _unpack(archive: bytes, folder: str) -> None:
+def _source_size(folder: str) -> int:
+    """Tells a whole agent from one that a power cut or a cleaner has been at."""
+    sources = [os.path.join(at, name) for at, _, names in os.walk(folder) for name in names if name.endswith(".py")]
+    return sum(map(os.path.getsize, sources))
+
+
+def _unpack(archive: bytes, folder: str, source_size: int) -> None:
     import shutil
     import zipfile
 
     unfinished = folder + "." + os.urandom(4).hex()
     try:
         zipfile.ZipFile(io.BytesIO(archive)).extractall(unfinished)
+        if os.path.isdir(folder) and _source_size(folder) != source_size:
+            shutil.rmtree(folder)
         os.rename(unfinished, folder)
     except OSError:
         if not os.path.isdir(folder):  # else a node that shares this home was quicker
@@ -24,7 +32,9 @@ def _unpack(archive: bytes, folder: str) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def install_and_bridge(marker: str, version: str, size: int, node: str, home: str, state: str) -> None:
+def install_and_bridge(
+    marker: str, version: str, size: int, source_size: int, node: str, home: str, state: str
+) -> None:
     def say(*words: str) -> None:
         os.write(1, ("\n" + marker + json.dumps(words) + "\n").encode())
 
@@ -35,10 +45,10 @@ def install_and_bridge(marker: str, version: str, size: int, node: str, home: st
     state = state or os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.join(home, ".local", "state"), "spin")
     folder = os.path.join(state, "agents", version)
     try:
-        if not os.path.isdir(folder):
+        if _source_size(folder) != source_size:
             os.makedirs(state, 0o700, exist_ok=True)
             say("send")
-            _unpack(sys.stdin.buffer.read(size), folder)
+            _unpack(sys.stdin.buffer.read(size), folder, source_size)
         sys.path.insert(0, folder)
         from spin_agent import bridge, places
 

@@ -20,14 +20,15 @@ class Local(Transport):
     compresses = False
 
     def connect(self, node: Node) -> Link:
-        from spin.transport.pipe import PipeFailure, open_link
-
         home = state_dir() / "local" / node.name
         shortcut = self._socket_path(str(home), sys.executable)
         if home.is_dir():
             with contextlib.suppress(OSError):
                 return self._connect_warm(node, shortcut)
+        from spin.transport.pipe import PipeFailure, open_link  # subprocess is slow to import
+
         try:
+            state_dir().mkdir(0o700, parents=True, exist_ok=True)
             home.mkdir(0o700, parents=True, exist_ok=True)
             argv = [sys.executable, *bootstrap.FIRST_STAGE]
             link, _ = open_link(node.name, argv, env=_own_env(), home=str(home), state=str(state_dir()))

@@ -10,14 +10,17 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 from spin.cache import key_of
 from spin.config import Node, SetConfig
+from spin.paths import cache_dir
 from spin.reporter import Reporter
-from spin.transport import bootstrap, ssh_errors, ssh_settings
+from spin.transport import askpass, bootstrap, ssh_errors, ssh_settings
 from spin.transport.base import Transport
 from spin.transport.link import Link
 from spin_agent import records
@@ -25,6 +28,7 @@ from spin_agent import records
 _HANDSHAKES_PER_SERVER = 8  # sshd starts dropping at ten unfinished ones, and every jump counts at the bastion
 _TRIES = 5
 _PROMPT_TIMEOUT = 300.0
+_writing = threading.Lock()
 _OPTIONS = [
     "-T",
     "-x",
@@ -45,6 +49,7 @@ class OpenSsh(Transport):
         self._stamp = ssh_settings.stamp()
         self._gates: dict[str, threading.Semaphore] = {}
         self._terminal = os.ttyname(0) if os.isatty(0) and os.isatty(2) else None
+        self._prompts = askpass.Prompts(os.path.join(self._sockets, os.urandom(8).hex()))
 
     def connect(self, node: Node) -> Link:
         forwarded = self._forwarded(node)
@@ -82,20 +87,26 @@ class OpenSsh(Transport):
 
     def _log_in(self, node: Node) -> Link:
         import random
+        import shutil
 
         from spin.transport.pipe import PipeFailure, open_link
 
-        config_file = self._write(ssh_settings.layered(self.config.identity, batch=self._terminal is None))
+        if not shutil.which("ssh"):
+            raise ssh_errors.unreachable(node, ("there is no ssh here", "Use `transport: asyncssh`."))
+        config_file = _write_once(self._sockets, ssh_settings.layered(self.config.identity, not self._terminal))
+        settings = ssh_settings.effective(config_file, self.config, node)
+        proxy = settings.get("proxyjump", "").partition(",")[0] or settings.get("proxycommand")
+        server = proxy or f"{settings.get('hostname')}:{settings.get('port')}"
+        gate = self._gates.setdefault(server, threading.Semaphore(_HANDSHAKES_PER_SERVER))
         argv = ["ssh", "-F", config_file, *_OPTIONS, "-S", self._master(node).replace("%", "%%")]
+        argv += ["-v"] if proxy else []  # else a master drops what its jump host says, and a refusal would be retried
         argv += [*ssh_settings.destination(self.config, node), bootstrap.shell_command(self.config.python)]
         timeout = _PROMPT_TIMEOUT if self._terminal else bootstrap.TIMEOUT
         tries = 0
         while True:
             try:
-                with self._gate(config_file, node):
-                    link, stderr = open_link(node.name, argv, env=self._prompting_env(), timeout=timeout)
-            except FileNotFoundError:
-                raise ssh_errors.unreachable(node, ("there is no ssh here", "Use `transport: asyncssh`.")) from None
+                with gate, self._ssh_env() as env:
+                    link, stderr = open_link(node.name, argv, env=env, timeout=timeout)
             except PipeFailure as failure:
                 meaning = ssh_errors.explain(failure.exit_code, failure.stderr, self.config.python)
                 tries += 1
@@ -103,39 +114,24 @@ class OpenSsh(Transport):
                     raise ssh_errors.unreachable(node, meaning) from None
                 time.sleep(random.uniform(0.1, 0.3) * 2**tries)
             else:
-                if "Permanently added" in stderr:
-                    self.reporter.note(f"{node.name}: accepted its host key, which was new")
+                for host in re.findall("Permanently added '(.*?)'", stderr):
+                    self.reporter.note(f"{node.name}: accepted the new host key of {host}")
                 return link
 
-    def _gate(self, config_file: str, node: Node) -> contextlib.AbstractContextManager[object]:
-        if len(self.config.nodes) + len(self.config.spares) <= _HANDSHAKES_PER_SERVER:
-            return contextlib.nullcontext()
-        settings = ssh_settings.effective(config_file, self.config, node)
-        direct = f"{settings.get('hostname')}:{settings.get('port')}"
-        server = settings.get("proxyjump", "").partition(",")[0] or settings.get("proxycommand") or direct
-        return self._gates.setdefault(server, threading.Semaphore(_HANDSHAKES_PER_SERVER))
-
-    def _prompting_env(self) -> dict[str, str] | None:
+    @contextlib.contextmanager
+    def _ssh_env(self) -> Iterator[dict[str, str]]:
         """ssh runs away from the terminal, so that Ctrl-C does not cut the link; its prompts come back by askpass."""
+        env = {name: value for name, value in os.environ.items() if name != "SPIN_SSH_PASSWORD"}  # the master lingers
         if self._terminal is None:
-            return None
+            yield env
+            return
         import shlex
 
-        askpass = shlex.join([sys.executable, "-I", os.path.join(os.path.dirname(__file__), "askpass.py")])
-        return {
-            **os.environ,
-            "SSH_ASKPASS": self._write(f'#!/bin/sh\nexec {askpass} "$0" "$@"\n'),
-            "SSH_ASKPASS_REQUIRE": "force",
-            "SPIN_TERMINAL": self._terminal,
-            "SPIN_CONTROLLER": str(os.getpid()),
-        }
-
-    def _write(self, text: str) -> str:
-        path = os.path.join(self._sockets, key_of(text))
-        if not os.access(path, os.X_OK):
-            records.write_atomically(path, os.fsencode(text), durable=False)
-            os.chmod(path, 0o700)
-        return path
+        os.makedirs(cache_dir(), 0o700, exist_ok=True)  # not beside the sockets: /tmp is often mounted noexec
+        script = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", askpass.__file__])} "$@"\n'
+        env.update(SSH_ASKPASS=_write_once(str(cache_dir()), script), SSH_ASKPASS_REQUIRE="force")
+        with self._prompts.serving():
+            yield {**env, "SPIN_TERMINAL": self._terminal, "SPIN_PROMPTS": self._prompts.path}
 
     def _control(self, node: Node, *request: str) -> None:
         import subprocess
@@ -143,6 +139,18 @@ class OpenSsh(Transport):
         argv = ["ssh", "-F", os.devnull, "-S", self._master(node).replace("%", "%%"), "-O", *request, "--", node.host]
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+
+
+def _write_once(folder: str, text: str) -> str:
+    """Return the path of a private, executable file with this text."""
+    path = os.path.join(folder, key_of(text))
+    with _writing:
+        if not os.path.exists(path):
+            unfinished = f"{path}.{os.getpid()}"
+            records.write_atomically(unfinished, os.fsencode(text))
+            os.chmod(unfinished, 0o700)
+            os.rename(unfinished, path)
+    return path
 
 
 def _inode(path: str) -> tuple[int, int] | None:

@@ -21,6 +21,7 @@ REFUSED = ("the connection was refused", "Check the port, and that sshd is runni
 NO_ANSWER = ("it does not answer", "Check that it is up and reachable, or leave it out with --nodes.")
 DROPPED = ("the SSH server keeps closing the connection", "It may be overloaded, or may have banned this address.")
 
+_CHATTER = r"(?m)^(debug\d|OpenSSH_|Authenticated to|Transferred:|Bytes per second).*\n?"  # of ssh -v
 _BY_MESSAGE = [
     (r"IDENTIFICATION HAS CHANGED|Host key for \S+ has changed", CHANGED_KEY),
     (r"Host key verification failed", UNKNOWN_KEY),
@@ -34,6 +35,7 @@ _BY_MESSAGE = [
 
 def explain(exit_code: int | None, stderr: str, python: str) -> tuple[str, str]:
     """Return the cause and the next step. ssh's own failures exit with 255; other codes are the remote command's."""
+    stderr = re.sub(_CHATTER, "", stderr)
     if exit_code in (255, None):
         for pattern, meaning in _BY_MESSAGE:
             if re.search(pattern, stderr):

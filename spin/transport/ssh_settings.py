@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import pwd
+import re
 
 from spin.config import Node, SetConfig
+from spin.errors import UsageError
 
 CONNECT_TIMEOUT = 8
 _SYSTEM_FILE = "/etc/ssh/ssh_config"
@@ -14,17 +17,30 @@ _SYSTEM_FILE = "/etc/ssh/ssh_config"
 
 def config_files() -> list[str]:
     if chosen := os.environ.get("SPIN_SSH_CONFIG"):
+        if not os.path.exists(chosen):
+            raise UsageError(f"SPIN_SSH_CONFIG names {chosen}, which does not exist", "Correct it, or unset it.")
         return [os.path.abspath(chosen)]
     return [path for path in (os.path.join(_ssh_folder(), "config"), _SYSTEM_FILE) if os.path.exists(path)]
 
 
-def stamp() -> list[tuple[str, int]]:
+def stamp() -> dict[str, int]:
     """Changes when the configuration does, so that an alias that now means another machine is not served warm."""
-    found = []
-    for path in config_files():
-        with contextlib.suppress(OSError):
-            found.append((path, os.stat(path).st_mtime_ns))
+    found: dict[str, int] = {}
+    unread = config_files()
+    while unread:
+        if (path := unread.pop()) not in found:
+            with contextlib.suppress(OSError), open(path, errors="surrogateescape") as file:
+                found[path] = os.fstat(file.fileno()).st_mtime_ns
+                unread += _included(file.read())
     return found
+
+
+def _included(config: str) -> list[str]:
+    paths = []
+    for line in re.findall(r"(?im)^[ \t]*include[ \t=]+(.*)", config):
+        for quoted, bare in re.findall(r'"(.*?)"|(\S+)', line):
+            paths += sorted(glob.glob(os.path.join(_ssh_folder(), os.path.expanduser(quoted or bare))))
+    return paths
 
 
 def layered(identity: str | None, batch: bool) -> str:
