@@ -1,0 +1,186 @@
+import contextlib
+import os
+
+import pytest
+
+from spin.errors import SpinError
+from spin.transport.link import Link, Pending
+from spin_agent.protocol import Frame
+from spin_agent.sync import chunks, manifest, offer
+from spin_agent.sync.manifest import FILE, LINK, Entry
+from tests.sync.files import MB, contents, noise, put
+
+
+def pulled(world):
+    return contents(world.project / "spin-out")
+
+
+def received(result):
+    return sum(node["bytes_received"] for node in result["nodes"])
+
+
+def test_each_nodes_outputs_come_apart_and_only_once(world):
+    world.write({"train.sh": "mkdir out data; echo $SPIN_NODE_RANK | tee data/set > out/metrics.json; exit 3\n"})
+    world.spin("run", "--push", "--all", "--keep-going", "--", "sh", "train.sh", code=3)
+    assert world.spin("pull", "--dry-run").stdout.split()[1::2] == ["node0/out/metrics.json", "node1/out/metrics.json"]
+    assert not (world.project / "spin-out").exists()
+    world.spin("pull", "--outputs")
+    assert pulled(world) == {"node0/out/metrics.json": b"0\n", "node1/out/metrics.json": b"1\n"}
+    again = world.json("pull", "--outputs")
+    assert received(again) == 0
+    assert [(node["fetched"], node["unchanged"]) for node in again["nodes"]] == [([], 1), ([], 1)]
+
+
+def test_only_the_changed_part_of_a_file_comes_again(local_world):
+    world, data = local_world, noise(3 * MB)
+    put(world.workspace("node1"), {"ckpt/last.pt": data})
+    assert received(world.json("pull", "ckpt")) > 3 * MB
+    put(world.workspace("node1"), {"ckpt/last.pt": data + b"more"})
+    assert 0 < received(world.json("pull", "ckpt/*.pt")) < 1000
+    assert pulled(world) == {"node1/ckpt/last.pt": data + b"more"}
+    assert "no node has nothing" in world.spin("pull", "ckpt", "nothing", code=1).stderr
+    assert "outside the project" in world.spin("pull", "../x", code=2).stderr
+
+
+def test_a_named_link_brings_its_file_and_others_stay_links(local_world, tmp_path):
+    world, there = local_world, local_world.workspace("node0")
+    put(there, {"ckpt/100.pt": b"weights"})
+    (there / "ckpt/latest.pt").symlink_to("100.pt")
+    os.mkfifo(there / "ckpt/pipe")
+    world.spin("pull", "ckpt/latest.pt", "--to", tmp_path)
+    assert contents(tmp_path) == {"node0/ckpt/latest.pt": b"weights"}
+    world.spin("pull", "ckpt")
+    assert pulled(world) == {"node0/ckpt/100.pt": b"weights", "node0/ckpt/latest.pt": "100.pt"}
+
+
+def test_a_different_local_file_is_never_overwritten(local_world):
+    world = local_world
+    put(world.workspace("node0"), {"edited": b"1", "other": b"1"})
+    world.spin("pull")
+    world.write({"spin-out/node0/edited": "mine", "spin-out/node0/new": "mine too"})
+    put(world.workspace("node0"), {"edited": b"2", "other": b"2", "new": b"2"})
+    assert "a different local file is in the way. --force" in world.spin("pull", code=1).stderr
+    assert pulled(world) == {"node0/edited": b"mine", "node0/new": b"mine too", "node0/other": b"2"}
+    assert "moved your edited aside" in world.spin("pull", "--force").stderr
+    assert sorted(pulled(world).values()) == [b"2", b"2", b"2", b"mine", b"mine too"]
+
+
+def test_a_file_that_is_being_written_waits_but_a_log_comes(local_world):
+    world, there = local_world, local_world.workspace("node0")
+    there.mkdir(parents=True)
+    with open(there / "model.pt", "wb", buffering=0) as model, open(there / "log", "ab", buffering=0) as log:
+        model.write(b"first half")
+        log.write(b"step 1\n")
+        assert "model.pt was not fetched: it is being written" in world.spin("pull", code=1).stderr
+        assert pulled(world) == {"node0/log": b"step 1\n"}
+        world.spin("pull", "--live")
+        assert pulled(world)["node0/model.pt"] == b"first half"
+        model.write(b", second half")
+    world.spin("pull")
+    assert pulled(world)["node0/model.pt"] == b"first half, second half"
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_writer_that_starts_while_earlier_files_are_read_is_noticed(tmp_path, monkeypatch, finishes):
+    put(tmp_path, {"first": b"1", "model": b"the old version"})
+    hash_prefix, writer = manifest.hash_prefix, []
+
+    def write_meanwhile(descriptor, status):
+        if not writer:
+            writer.append(held.enter_context(open(tmp_path / "model", "wb", buffering=0)))  # noqa: SIM115
+            writer[0].write(b"half")
+        elif finishes and not writer[0].closed:
+            writer[0].write(b" and the rest")
+            writer[0].close()
+        return hash_prefix(descriptor, status)
+
+    monkeypatch.setattr(manifest, "hash_prefix", write_meanwhile)
+    with contextlib.ExitStack() as held:
+        files = offer.Files(str(tmp_path), held, live=False)
+        files.add(["first", "model"], [])
+    assert (list(files.wanted), files.skipped) == (["first"], {"model": offer.BEING_WRITTEN})
+
+
+def before_requests(monkeypatch, action):
+    """Call `action(op)` before each request. A frame that it returns stands in for the node's reply."""
+    send = Link.send
+
+    def intercepted(link, op, payload=b"", /, **args):
+        if (reply := action(op)) is None:
+            return send(link, op, payload, **args)
+        pending = Pending(link.node)
+        pending.settle(Frame({"result": reply.header}, reply.payload))
+        return pending
+
+    monkeypatch.setattr(Link, "send", intercepted)
+
+
+@pytest.mark.parametrize("how", ["renamed over", "rewritten"])
+def test_a_checkpoint_that_changes_on_its_way_arrives_whole(local_world, syncset, monkeypatch, how):
+    there, requests = local_world.workspace("node0"), []
+    put(there, {"model": noise(3 * MB)})
+
+    def save(op):
+        requests.append(op)
+        if op == "chunks" and requests.count(op) == 2:
+            name = "model" if how == "rewritten" else "new"
+            put(there, {name: noise(3 * MB, 1)})
+            os.replace(there / name, there / "model")
+
+    before_requests(monkeypatch, save)
+    assert syncset.pull("model").complete
+    assert pulled(local_world) == {"node0/model": noise(3 * MB, 1 if how == "rewritten" else 0)}
+
+
+def test_an_interrupted_pull_shows_nothing_and_resumes(local_world, syncset, monkeypatch):
+    put(local_world.workspace("node0"), {"model": noise(12 * MB)})
+    requests = []
+
+    def break_off(op):
+        requests.append(op)
+        if op == "chunks" and requests.count(op) == 11:
+            raise SpinError("the test says stop")
+
+    with monkeypatch.context() as patch:
+        before_requests(patch, break_off)
+        assert not syncset.pull("model").complete
+    assert pulled(local_world) == {}
+    assert received(local_world.json("pull", "model")) < 7 * MB
+    assert pulled(local_world) == {"node0/model": noise(12 * MB)}
+    assert not (local_world.project / "spin-out/.spin").exists()
+
+
+def lie(monkeypatch, files, data):
+    signature = [4, 0, 0, 0]
+    replies = {
+        "list": Frame({"files": [[path, "file", signature] for path in files], "matched": ["out"]}),
+        "offer": Frame({"signatures": dict.fromkeys(files, signature), "skipped": {}}, manifest.compress(files)),
+        "chunks": Frame({"absent": []}, chunks.pack([data])),
+    }
+    before_requests(monkeypatch, replies.get)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_lying_node_writes_nothing_outside_its_folder(syncset, monkeypatch, tmp_path, force):
+    put(tmp_path, {"outside/mine": b"mine"})
+    evil = Entry(FILE, 4, manifest.digest(b"evil"))
+    names = ["../../outside/mine", "../node1/x", f"{tmp_path}/outside/mine", "link/mine", "link/new", "", "a\0b"]
+    lie(monkeypatch, {"link": Entry(LINK, 0, f"{tmp_path}/outside"), **dict.fromkeys([*names, "fine"], evil)}, b"evil")
+    for _ in range(2):
+        assert not syncset.pull("out", nodes=0, to=tmp_path / "to", force=force).complete
+    found = contents(tmp_path)
+    assert found["to/node0/fine"] == b"evil"
+    assert {path: data for path, data in found.items() if not path.startswith("to/node0/")} == {"outside/mine": b"mine"}
+
+
+def test_content_that_is_not_what_was_offered_is_dropped(local_world, syncset, monkeypatch):
+    lie(monkeypatch, {"out": Entry(FILE, 4, manifest.digest(b"good"))}, b"evil")
+    assert not syncset.pull("out", nodes=0).complete
+    assert pulled(local_world) == {}
+
+
+def test_a_lying_source_cannot_make_a_copy_write_other_paths(local_world, syncset, monkeypatch):
+    lie(monkeypatch, {"train.py": Entry(FILE, 4, manifest.digest(b"evil"))}, b"evil")
+    with pytest.raises(SpinError, match=r"not asked for: train\.py"):
+        syncset.copy("out", source="node0")
+    assert contents(local_world.workspace("node1")) == {}
