@@ -46,7 +46,7 @@ class BrowseService:
 
     def _outputs(self, workdir: str, job: str | None, shared: list[str]) -> dict[str, Any]:
         workspace = self._workspace(workdir)
-        return _listing(workspace.folder_of(job), workspace.outputs(job, shared))
+        return _listing(workspace.folder_of(job), workspace.outputs(job, shared, copies=False))
 
     def _offer(
         self, workdir: str, job: str | None, paths: list[str], links: list[str], token: str, live: bool

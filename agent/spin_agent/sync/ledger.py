@@ -33,6 +33,11 @@ class LedgerFile:
         self._path = path
         self._intent_path = f"{path}.intent"
 
+    @classmethod
+    def forget_beyond(cls, files: int) -> None:
+        if sum(len(ledger.files) for _, ledger in list(cls._loaded.values())) > files:
+            cls._loaded.clear()
+
     def read(self) -> Ledger:
         try:
             with open(self._path, "rb") as file:  # opening, unlike stat, makes NFS look afresh

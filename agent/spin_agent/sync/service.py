@@ -17,6 +17,7 @@ from . import fetch, manifest
 from .chunks import unpack
 from .lock import Held
 from .manifest import Manifest
+from .memory import shrink_when_quiet
 from .survey import remove_tree
 from .transfer import Transfer
 from .workspace import Workspace
@@ -26,6 +27,7 @@ class SyncService:
     def __init__(self, session: Session, relay: Relay) -> None:
         self._session = session
         self._relay = relay
+        session.cleanup.callback(shrink_when_quiet)
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
         self._releasing = threading.Lock()
         self._token: str | None = None

@@ -54,10 +54,15 @@ class Workspace:
         """Where a job ran: its own copy if it was isolated, else here."""
         return self.job_folder(job) if job and os.path.isdir(self.job_folder(job)) else self.root
 
-    def outputs(self, job: str | None, shared: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
-        """Yield what is in a job's folder that was not put there by a push or a copy, or has changed since."""
+    def outputs(
+        self, job: str | None, shared: Sequence[str], copies: bool = True
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield what is in a job's folder that was not put there by a push, or has changed since.
+
+        What `copy` put there counts too, if `copies`.
+        """
         folder = self.folder_of(job)
-        ledgers = [self.pushed.read(), self.copied.read()]
+        ledgers = [self.pushed.read()] if copies else [self.pushed.read(), self.copied.read()]
         if folder != self.root:
             record = records.read_record(f"{folder}.json")
             ledgers = [ledgers[0]._replace(files=manifest.load(record["files"]), signatures={})]

@@ -1,0 +1,40 @@
+"""An idle agent should be small, but neither Python nor glibc gives freed memory back unasked."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import time
+
+from ..channel import in_background
+from .ledger import LedgerFile
+
+_QUIET = 1.5  # seconds; so that commands in quick succession are not slowed
+_FILES_KEPT = 3000  # in parsed ledgers
+_lock = threading.Lock()
+_due: float | None = None
+
+
+def shrink_when_quiet() -> None:
+    global _due
+    with _lock:
+        if _due is None:
+            in_background(_wait_and_shrink)
+        _due = time.monotonic() + _QUIET
+
+
+def _wait_and_shrink() -> None:
+    global _due
+    while True:
+        with _lock:
+            if (left := (_due or 0) - time.monotonic()) <= 0:
+                _due = None
+                break
+        time.sleep(left)
+    LedgerFile.forget_beyond(_FILES_KEPT)
+    gc.collect()
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
