@@ -41,6 +41,7 @@ class Simulation:
         for port, member in enumerate(self.councils.values()):
             member.port = port
         self.live = dict(self.councils)
+        self.called = collections.defaultdict(set)
         self._running = {}
         self._blocks = []
         self._agenda = []
@@ -64,6 +65,10 @@ class Simulation:
         if run := self._running.pop(name, None):
             run.end = self.now
 
+    def freeze(self, name, duration):
+        """It does not run, and what it is sent meanwhile is lost."""
+        self.at(self.now + duration, self.live.__setitem__, name, self.live.pop(name))
+
     def fail(self, name, after=0.0, collateral=False):
         found = fault("exit", "exception", f"{name} failed") | {"collateral": collateral}
         if (run := self._running.get(name)) and not run.exit:
@@ -75,7 +80,7 @@ class Simulation:
     # Time.
 
     def run(self, until):
-        while self.live and self.now < until:
+        while (self.live or self._agenda) and self.now < until:
             self.now += TICK
             while self._agenda and self._agenda[0][0] <= self.now:
                 _, _, action, arguments = heapq.heappop(self._agenda)
@@ -114,6 +119,7 @@ class Simulation:
             self._running.pop(name).end = self.now
 
     def _send(self, sender, receiver, status):
+        self.called[sender].add(receiver)
         if any(sender in these and receiver in those and self.now < until for these, those, until in self._blocks):
             return
         for _ in range(1 + (self.random.random() < 0.05)):

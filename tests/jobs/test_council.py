@@ -70,12 +70,12 @@ def test_a_thousand_nodes_weather_a_storm():
     check_storm(stormy(0, ranks=980, spares=20))
 
 
-def test_a_thousand_nodes_replace_their_first_ten_and_agree():
+def test_a_thousand_nodes_replace_their_coordinator_and_nine_more_and_agree():
     job = Simulation(0, 990, 10, restarts=1, work=10)
-    job.at(2, job.split, job.names[:10])
+    job.at(2, job.split, cut := job.ranks[::99])
     job.run(until=200).check_safety()
-    assert job.plans[1][0]["ranks"] == job.spares + job.ranks[10:]
-    assert agreed(job, job.names[10:])["state"] == "succeeded"
+    assert job.plans[1][0]["ranks"][::99] == job.spares
+    assert agreed(job, sorted(set(job.names) - set(cut)))["state"] == "succeeded"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -145,6 +145,20 @@ def _collateral():
     return verdict.outcome(1, None, verdict.fault("exit", "exception", "Timed out waiting") | {"collateral": True})
 
 
+def test_members_that_were_all_starved_do_not_lose_each_other():
+    job = Simulation(0, 4, work=60)
+    for name in job.names:
+        job.at(5, job.freeze, name, 30)
+    assert agreed(job.run(until=100))["state"] == "succeeded"
+
+
+def test_when_no_one_hears_anyone_few_calls_are_made_and_all_finish():
+    job = Simulation(0, 128)
+    job.at(5, job.block, job.names, job.names)
+    assert not job.run(until=5 + 5 * LOST_AFTER).live
+    assert max(len(job.called[name]) for name in job.names[16:]) == 16
+
+
 def test_without_a_majority_nothing_restarts():
     job = Simulation(0, 2, 2, restarts=3)
     job.at(5, job.split, ["n0", "n2"])
@@ -160,6 +174,12 @@ def test_a_spares_outage_does_not_disturb_the_job(outage):
     job.run(until=105)
     assert (agreed(job, job.ranks)["state"], len(job.plans)) == ("succeeded", 1)
     assert job.councils["n3"].may_leave()
+
+
+def test_a_coordinator_is_found_behind_a_dozen_that_are_lost():
+    job = Simulation(0, 30)
+    job.at(2, job.split, job.names[:12])
+    assert agreed(job.run(until=100), job.names[12:])["decider"] == "n12"
 
 
 def test_ranks_that_the_spares_could_outvote_end_first():

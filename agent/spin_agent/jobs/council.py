@@ -2,7 +2,8 @@
 
 - A message is its sender's whole status, so a lost, late or repeated one does no harm.
 - Each member reports to the coordinator, the first member of the plan that it has not lost, which answers. A member
-  that is silent for `lost_after` is lost for the rest of the attempt.
+  that is silent for `lost_after` is lost for the rest of the attempt. Time in which the listener did not run is no
+  silence.
 - A rank ends its processes when it loses another, hears that one has failed, or loses enough spares to be outvoted.
 - When every rank has ended or is lost, the coordinator gives the verdict or proposes the next attempt. That needs the
   votes of a strict majority of all members, and each votes once per attempt, so no two plans for one attempt can win.
@@ -20,6 +21,8 @@ from .verdict import Evidence
 
 _COLLATERAL_PAUSE = 0.5  # lets the guilty node show its own fault before it is signalled
 _LONGEST_BACKOFF = 60.0
+# Only the first few members may coordinate, and fewer are asked at once: in trouble, all must not call all.
+_CANDIDATES, _WIDEST_WINDOW = 16, 8
 _TORCHRUN_PATIENCE = 35.0  # after one worker's failure it gives the rest 30 s, which no setting changes
 
 
@@ -71,7 +74,7 @@ class Council:
         self._majority = len(rules["members"]) // 2 + 1
         self._deadline = None if rules["timeout"] is None else now + rules["timeout"]
         self._sequence = 0
-        self._next_beat = now
+        self._next_beat = self._last_advance = now
         self._owed: set[str] = set()  # members that await an answer
         self._announced: object = None
         self._dismissed = False
@@ -169,6 +172,7 @@ class Council:
         on_beat = now >= self._next_beat
         if on_beat:
             self._next_beat = now + self.beat
+        self._excuse_own_lapse(now)
         self._notice_silence(now, on_beat)
         if self._deadline is not None and now >= self._deadline:
             self.request_stop("timeout", self.grace)
@@ -196,20 +200,27 @@ class Council:
             raise RuntimeError(f"a member cannot go from {self.phase.value} to {phase.value}")
         self.phase = phase
 
+    def _excuse_own_lapse(self, now: float) -> None:
+        lapse, self._last_advance = now - self._last_advance - self.beat, now
+        if lapse > 0:
+            self._heard = {member: min(last + lapse, now) for member, last in self._heard.items()}
+
     def _notice_silence(self, now: float, on_beat: bool) -> None:
         for member in [member for member, last in self._heard.items() if now - last > self.rules["lost_after"]]:
             self._lost[member] = self._heard.pop(member)
             if self._cannot_go_on_without(member):
                 self.halt = self.halt or "failure"
-        while self.coordinator in self._lost:
+        while self.coordinator in self._lost and self._lead < _CANDIDATES - 1:
             self._lead += 1
+        if self.coordinator in self._lost and self.phase in _IDLE:
+            self._dismissed = True  # no candidate is left
         if self.coordinator == self.me:
             watched = self._order[self._position + 1 :]
         else:
             # After one loss there may be many, and trying successors one by one would take `lost_after` for each.
             if on_beat and self._lost and self._heard and not any(member in self._reports for member in self._heard):
-                self._window = min(2 * self._window, len(self._order))
-            watched = self._order[self._lead : min(self._lead + self._window, self._position)]
+                self._window = min(2 * self._window, _WIDEST_WINDOW)
+            watched = self._order[self._lead : min(self._lead + self._window, self._position, _CANDIDATES)]
         self._heard = {member: self._heard.get(member, now) for member in watched if member not in self._lost}
 
     def _cannot_go_on_without(self, member: str) -> bool:

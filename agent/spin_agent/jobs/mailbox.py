@@ -41,11 +41,12 @@ class _Courier:
     def __init__(self, credentials: peers.Credentials, contact: peers.Contact) -> None:
         self._changed = threading.Condition()
         self._unsent: Status | None = None
+        self._stale_at = 0.0
         in_background(self._carry, credentials, contact)
 
     def post(self, status: Status) -> None:
         with self._changed:
-            self._unsent = status
+            self._unsent, self._stale_at = status, time.monotonic() + _TIMEOUT
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> None:
@@ -61,6 +62,8 @@ class _Courier:
                     self._send_next(channel)
             with self._changed:
                 self._changed.wait(0.25)
+                if time.monotonic() > self._stale_at:  # or a member that has gone would be called for ever
+                    self._unsent = None
                 self._changed.wait_for(lambda: self._unsent)
 
     def _send_next(self, channel: Channel) -> None:
