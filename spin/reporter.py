@@ -19,6 +19,10 @@ class Reporter:
 
         logging.getLogger("spin").warning("%s", text)
 
+    def output(self, node: str, lines: bytes) -> None:
+        """What `setup` prints on a node."""
+        self.note(f"[{node}] {lines.decode(errors='replace').rstrip()}")
+
     @contextlib.contextmanager
     def progress(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
         """Yield the function to call with each further number of bytes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import textwrap
 from pathlib import Path
 
 from spin.config.text import read_utf8
@@ -17,11 +18,38 @@ _SPIN_YAML = """\
 #   myset:
 #     nodes: gpu[0-3]
 
-# Run before each command on a node:
-# activate: . .venv/bin/activate
-
-# env: {NCCL_DEBUG: WARN}
+{environment}
+# env: {{NCCL_DEBUG: WARN}}
+# secrets: [WANDB_API_KEY]
+# tasks:
+#   train: {{run: torchrun train.py, nodes: all}}
 """
+_ENVIRONMENT = """\
+# Run on each node before a job: the first time, and whenever the `when` files change.
+setup:
+  run: |
+{script}
+  when: [{when}]
+# Run before each command on a node.
+activate: . .venv/bin/activate
+"""
+_NO_ENVIRONMENT = """\
+# setup: {run: python3 -m venv .venv && .venv/bin/pip install -r requirements.txt, when: [requirements.txt]}
+# activate: . .venv/bin/activate
+"""
+_WITH_UV = """\
+if ! command -v uv >/dev/null; then
+  python3 -m venv .spin/uv
+  .spin/uv/bin/pip install --quiet uv
+  PATH="$PWD/.spin/uv/bin:$PATH"
+fi
+uv sync --frozen"""
+_WITH_PIP = "python3 -m venv .venv\n.venv/bin/pip install {}"
+_RECIPES = [  # the files that call for a script, and the script; the first that fits is proposed
+    (["pyproject.toml", "uv.lock"], _WITH_UV),
+    (["requirements.txt"], _WITH_PIP.format("-r requirements.txt")),
+    (["pyproject.toml"], _WITH_PIP.format("--editable .")),
+]
 
 
 def examples_folder() -> Path:
@@ -34,7 +62,7 @@ def init(folder: str | os.PathLike[str] = ".", *, example: bool = False) -> list
     root = Path(folder).absolute()
     if root.resolve() in (Path("/"), Path.home().resolve()):
         raise UsageError(f"{root} cannot be a project", "Name a folder for it: spinctl init myproject")
-    files = example_files() if example else {"spin.yaml": _SPIN_YAML.encode(), ".spinignore": _seed_ignore_file(root)}
+    files = example_files() if example else {"spin.yaml": _spin_yaml(root), ".spinignore": _seed_ignore_file(root)}
     present = [name for name in files if os.path.lexists(root / name)]
     if example and (different := [name for name in present if (root / name).read_bytes() != files[name]]):
         raise UsageError(f"{root} already has a different {different[0]}", "Choose an empty folder.")
@@ -48,6 +76,15 @@ def init(folder: str | os.PathLike[str] = ".", *, example: bool = False) -> list
 def example_files() -> dict[str, bytes]:
     source = examples_folder()
     return {name: (source / name).read_bytes() for name in sorted(walk(source, Ignore(source)).files)}
+
+
+def _spin_yaml(root: Path) -> bytes:
+    proposals = (
+        _ENVIRONMENT.format(script=textwrap.indent(script, "    "), when=", ".join(files))
+        for files, script in _RECIPES
+        if all((root / name).is_file() for name in files)
+    )
+    return _SPIN_YAML.format(environment=next(proposals, _NO_ENVIRONMENT)).encode()
 
 
 def _seed_ignore_file(root: Path) -> bytes:

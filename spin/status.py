@@ -24,6 +24,7 @@ class NodeStatus:
     gpus: list[Gpu] = field(default_factory=list)
     gpu_problem: str | None = None
     jobs: list[str] = field(default_factory=list)  # running there, of any project
+    queued: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def status(target: Target, nodes: Sequence[Node], local_snapshot: str | None) ->
     def look(node: Node) -> NodeStatus:
         link = target.fleet.link(node)
         asked = [
-            link.send("survey", workdir=target.workdir, ports=None, wants_port=False),
+            link.send("survey", workdir=target.workdir),
             link.send("gpus", base_env=target.fleet.transport.base_env(node)),
             link.send("running"),
         ]
@@ -50,7 +51,8 @@ def status(target: Target, nodes: Sequence[Node], local_snapshot: str | None) ->
             workspace=survey["workspace"],
             gpus=gpus["gpus"],
             gpu_problem=gpus["problem"],
-            jobs=[job["id"] for job in running["jobs"]],
+            jobs=[job["id"] for job in running["jobs"] if not job["queued"]],
+            queued=[job["id"] for job in running["jobs"] if job["queued"]],
         )
 
     answers = each(nodes, look)

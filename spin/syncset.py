@@ -22,12 +22,16 @@ from spin.values import Duration, NodeChoice, seconds, selector
 if TYPE_CHECKING:
     import threading
 
+    from typing_extensions import Unpack
+
     from spin.jobs.catalog import Catalog, JobList
     from spin.jobs.clean import CleanResult
     from spin.jobs.execute import ExecResult
     from spin.jobs.info import JobInfo
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
+    from spin.jobs.submit import RunSettings
+    from spin.jobs.terminal import Terminal
     from spin.status import Status
     from spin.sync.listing import Listing
     from spin.sync.pull import PullResult
@@ -141,59 +145,24 @@ class SyncSet:
     ) -> Listing:
         from spin.sync.listing import list_files
 
-        found = self._catalog().find(job) if job else None
-        chosen = self._select([node.name for node in found.nodes] if found and nodes is None else nodes)
-        return list_files(self._target, chosen, self._target.locate([path])[0], recursive, found.id if found else None)
+        chosen, folder = self._where(job, nodes)
+        return list_files(self._target, chosen, self._target.locate([path])[0], recursive, folder)
 
     # Jobs.
 
-    def run(
-        self,
-        command: Sequence[str],
-        *,
-        nodes: NodeChoice = None,
-        name: str | None = None,
-        push: bool = False,
-        env: Mapping[str, str] | None = None,
-        timeout: Duration | None = None,
-        grace: Duration = 30,
-        keep_going: bool = False,
-        torch_env: bool = True,
-        literal: bool = False,
-        isolate: bool = False,
-        from_job: str | None = None,
-        restarts: int = 0,
-        stall_timeout: Duration | None = None,
-    ) -> Job:
-        """Start a job, and return as soon as it runs. `nodes` is "all", a choice, or by default the first node."""
-        from spin.jobs.job import Job
-        from spin.jobs.launch import as_start_errors, launch
-        from spin.jobs.options import RunOptions
+    def run(self, command: Sequence[str], **settings: Unpack[RunSettings]) -> Job:
+        """Start a job, and return as soon as it is running or queued."""
+        from spin.jobs.submit import Submission
 
-        earlier = self._catalog().find(from_job) if from_job else None
-        options = RunOptions(
-            command=command,
-            name=name,
-            env=env or {},
-            timeout=seconds(timeout),
-            grace=seconds(grace) or 0.0,
-            keep_going=keep_going,
-            torch_env=torch_env,
-            literal=literal,
-            isolate=isolate,
-            from_job=earlier.id if earlier else None,
-            restarts=restarts,
-            stall_timeout=seconds(stall_timeout),
-        )
-        if earlier and nodes is None:
-            ranks = [self._select(node.name)[0] for node in earlier.nodes]
-        else:
-            ranks = list(self.config.nodes if nodes == "all" else self._select(0 if nodes is None else nodes))
-        with as_start_errors():
-            spares = [node for node in self.config.spares if restarts and node not in ranks]
-            pushed = self._pusher.push([*ranks, *spares]).snapshot if push else None
-            spec = launch(self._target, ranks, spares, options, lambda: pushed or self._pusher.current_snapshot())
-        return Job(self._target, spec)
+        return Submission(self._target, self._pusher, settings).run(command)
+
+    def task(
+        self, *names: str, args: Sequence[str] = (), rerun: bool = False, **settings: Unpack[RunSettings]
+    ) -> Sequence[Job]:
+        """Start tasks from spin.yaml. Returns their jobs, after those of the needs that have yet to succeed."""
+        from spin.jobs.submit import Submission
+
+        return Submission(self._target, self._pusher, settings).run_tasks(names, args, rerun)
 
     def job(self, reference: str | None = None) -> Job:
         """Find a job by id, unique prefix or name; by default, the owner's latest."""
@@ -239,6 +208,17 @@ class SyncSet:
         check_command(command, env or {})
         return execute(self._target, self._select(nodes), command, env or {})
 
+    def shell(
+        self, node: str | int | None = None, *, job: str | None = None, size: tuple[int, int] = (24, 80), kind: str = "dumb"
+    ) -> Terminal:
+        """Open an activated shell in a workspace. `size` is rows and columns, and `kind` is its TERM."""
+        from spin.jobs.terminal import ShellTerminal
+
+        chosen, folder = self._where(job, node)
+        if node is not None and len(chosen) > 1:
+            raise UsageError("a shell opens on one node", "For several, use `spinctl exec`.")
+        return ShellTerminal(self._target, chosen[0], folder, size, kind)
+
     def status(self) -> Status:
         from spin.status import status
 
@@ -268,6 +248,15 @@ class SyncSet:
         from spin.jobs.job import Job
 
         return Job(self._target, catalog.specs[info.id])
+
+    def _where(self, job: str | None, nodes: NodeChoice) -> tuple[Sequence[Node], str | None]:
+        """The nodes to look at, by default a job's own, and that job's isolated folder."""
+        if job is None:
+            return self._select(nodes), None
+        catalog = self._catalog()
+        found = catalog.find(job)
+        chosen = [self._select(node.name)[0] for node in found.nodes] if nodes is None else self._select(nodes)
+        return chosen, catalog.specs[found.id]["folder"]
 
     def _select(self, nodes: NodeChoice) -> tuple[Node, ...]:
         return config.select_nodes(self.config, None if nodes == "all" else selector(nodes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from spin.config import Node, Project, SetConfig
@@ -28,6 +28,17 @@ class Target:
     @property
     def members(self) -> tuple[Node, ...]:
         return self.config.nodes + self.config.spares
+
+    def setting(self, node: Node, env: Mapping[str, str], folder: str | None = None) -> dict[str, object]:
+        """Where and how a command that is no job runs on a node."""
+        return {
+            "workdir": self.workdir,
+            "subdir": self.project.subdir,
+            "folder": folder,
+            "base_env": self.fleet.transport.base_env(node),
+            "activate": self.config.activate,
+            "env": {**self.config.env, **env},
+        }
 
     def locate(self, paths: Iterable[str]) -> list[str]:
         """Turn paths as typed, relative to the current folder, into paths from the top of the workspace."""

@@ -104,6 +104,11 @@ def serve_in_order(channel: Channel, handlers: Handlers) -> None:
             channel.send(answer(handlers, channel.receive()))
 
 
+def serve_all(listener: socket.socket, handlers: Handlers) -> None:
+    while True:
+        in_background(serve_in_order, Channel(listener.accept()[0]), handlers)
+
+
 def in_background(function: Callable[..., object], *args: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()

@@ -11,7 +11,10 @@ from typing import Any
 
 from . import network, processes, records
 from .channel import HEARTBEAT, HEARTBEAT_INTERVAL, Channel, Handlers, answer, in_background
+from .jobs import control
 from .jobs.service import JobService
+from .jobs.starting import StartService
+from .jobs.waiting_room import WaitingRoom
 from .machine import MachineService
 from .places import Places
 from .protocol import Frame, ProtocolError
@@ -33,13 +36,14 @@ class Agent:
         self._socket_inode = os.stat(socket_path).st_ino
         self._login = LoginEnvironment()
         self._relay = Relay(places.node)
+        self._room = WaitingRoom(places, self._relay.credentials)
         self._sessions: set[Session] = set()
         self._idle_since = time.monotonic()
-        self._retiring = False
+        self._retire_by = float("-inf")
 
     def serve(self, listener: socket.socket) -> None:
         listener.settimeout(HEARTBEAT_INTERVAL)
-        while self._sessions or (self._reachable() and time.monotonic() - self._idle_since < IDLE_LIMIT):
+        while not self._may_exit():
             with contextlib.suppress(socket.timeout):
                 connection, _ = listener.accept()
                 connection.settimeout(SILENCE_LIMIT)
@@ -63,7 +67,7 @@ class Agent:
             session.close()
             self._idle_since = time.monotonic()
             self._sessions.discard(session)
-            if self._retiring and not self._sessions:
+            if self._may_exit():
                 self._exit()
 
     def _hello(self) -> dict[str, Any]:
@@ -80,11 +84,20 @@ class Agent:
             **MachineService(session, self._login).handlers(),
             **SyncService(session, self._relay).handlers(),
             **BrowseService(session, self._relay).handlers(),
-            **JobService(session, self._login).handlers(),
+            **StartService(session, self._login, self._room).handlers(),
+            **JobService(session).handlers(),
         }
 
     def _retire(self) -> None:
-        self._retiring = True
+        """Exit now if idle. A supervisor that is just leaving is waited for; a running job keeps the agent."""
+        self._retire_by = time.monotonic() + 3 * HEARTBEAT_INTERVAL
+
+    def _may_exit(self) -> bool:
+        now = time.monotonic()
+        if self._sessions or control.has_supervisors() or not self._room.is_empty():
+            self._idle_since = now
+            return False
+        return now < self._retire_by or now - self._idle_since > IDLE_LIMIT or not self._reachable()
 
     def _reachable(self) -> bool:
         try:

@@ -1,65 +1,68 @@
-"""Requests about the node itself: its state, and quick commands that are not jobs."""
+"""Requests about the node itself: its GPUs, and commands that are not jobs and so end with their connection."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import signal
 import subprocess
 import tempfile
 import time
-from typing import IO, Any
+from typing import IO, Any, Iterator, TypedDict
 
-from . import gpus, processes, shell
+from . import gpus, processes, shell, terminal
 from .channel import Handlers, in_background
 from .protocol import Frame
 from .session import Session
+from .sync.workspace import Workspace
 
 _OUTPUT_LIMIT = 16 << 20
 _GRACE = 2.0
+
+
+class Setting(TypedDict):
+    """Where a command runs, and in what environment."""
+
+    workdir: str
+    subdir: str
+    folder: str | None  # an isolated job's, instead of the workspace
+    base_env: dict[str, str] | None
+    activate: str | None
+    env: dict[str, str]
 
 
 class MachineService:
     def __init__(self, session: Session, login: shell.LoginEnvironment) -> None:
         self._session = session
         self._login = login
+        self._shell = session.cleanup.enter_context(contextlib.ExitStack())
 
     def handlers(self) -> Handlers:
-        return {"gpus": self._gpus, "exec": self._exec}
+        return {
+            "gpus": self._gpus,
+            "exec": self._exec,
+            "open_shell": self._open_shell,
+            "read_shell": self._read_shell,
+            "type_in_shell": lambda payload: terminal.write_all(self._terminal, payload),
+            "resize_shell": lambda size: terminal.resize(self._terminal, size),
+            "close_shell": self._shell.close,
+        }
 
     def _gpus(self, base_env: dict[str, str] | None) -> dict[str, Any]:
         found, problem = gpus.query(base_env or self._login.get())
         return {"gpus": found, "problem": problem}
 
-    def _exec(
-        self,
-        argv: list[str],
-        workdir: str,
-        subdir: str,
-        base_env: dict[str, str] | None,
-        activate: str | None,
-        env: dict[str, str],
-    ) -> Frame:
-        workspace = self._session.places.resolve(workdir)
-        cwd = os.path.normpath(os.path.join(workspace, subdir))
-        os.makedirs(cwd, exist_ok=True)
-        marker = os.urandom(8).hex()
-        own = {"SPIN_NODE_NAME": self._session.places.node, "SPIN_WORKSPACE": workspace, processes.MARKER: marker}
-        try:
-            activated = shell.activate(activate, {**(base_env or self._login.get()), **own}, workspace, cwd)
-            return self._run(argv, {**activated.env, "PWD": activated.cwd, **env}, activated.cwd)
-        finally:
-            kill_at = time.monotonic() + _GRACE
-            processes.end(marker, lambda: kill_at)
-
-    def _run(self, argv: list[str], env: dict[str, str], cwd: str) -> Frame:
-        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+    def _exec(self, argv: list[str], setting: Setting) -> Frame:
+        with self._entered(setting) as (env, cwd), tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             child = subprocess.Popen(
                 argv,
                 executable=shell.locate(argv[0], env, cwd),
                 env=env,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
+                stdout=out,
+                stderr=err,
                 start_new_session=True,
             )
             waiter = in_background(child.wait)
@@ -67,8 +70,48 @@ class MachineService:
                 waiter.join(0.1)
             if child.returncode is None:
                 return Frame({})  # nobody is listening any more
-            out, err = _head_and_tail(stdout), _head_and_tail(stderr)
-        return Frame({"exit_code": processes.exit_code(child.returncode), "stdout_size": len(out)}, out + err)
+            stdout, stderr = _head_and_tail(out), _head_and_tail(err)
+        return Frame({"exit_code": processes.exit_code(child.returncode), "stdout_size": len(stdout)}, stdout + stderr)
+
+    def _open_shell(self, setting: Setting, size: list[int]) -> None:
+        env, cwd = self._shell.enter_context(self._entered(setting))
+        program = env.get("SHELL") or shell.bash_or_sh(env)
+        self._terminal, theirs = terminal.open_terminal(size)
+        self._shell.callback(os.close, self._terminal)
+        try:
+            self._child = terminal.start_on(theirs, [program, "-i"], env, cwd, program)
+        finally:
+            os.close(theirs)
+        self._shell.callback(self._child.send_signal, signal.SIGHUP)  # an interactive shell ignores TERM
+        self._child_waiter = in_background(self._child.wait)
+
+    def _read_shell(self) -> Frame:
+        """Return the next output, or the exit code once the shell has ended and all of it is read."""
+        while not self._session.closed.is_set():
+            ended = self._child.returncode is not None
+            if select.select([self._terminal], [], [], 0 if ended else 0.2)[0]:
+                if data := terminal.read(self._terminal):
+                    return Frame({"exit_code": None}, data)
+                self._child_waiter.join(0.2)
+            if ended:
+                return Frame({"exit_code": processes.exit_code(self._child.returncode)})
+        return Frame({})
+
+    @contextlib.contextmanager
+    def _entered(self, setting: Setting) -> Iterator[tuple[dict[str, str], str]]:
+        """Yield the activated environment and the folder. Whatever is started in it ends with the block."""
+        workspace = Workspace(self._session.places.resolve(setting["workdir"])).folder_of(setting["folder"])
+        cwd = os.path.normpath(os.path.join(workspace, setting["subdir"]))
+        os.makedirs(cwd, exist_ok=True)
+        marker = os.urandom(8).hex()
+        own = {"SPIN_NODE_NAME": self._session.places.node, "SPIN_WORKSPACE": workspace, processes.MARKER: marker}
+        try:
+            base = setting["base_env"] or self._login.get()
+            activated = shell.activate(setting["activate"], {**base, **own}, workspace, cwd)
+            yield {**activated.env, "PWD": activated.cwd, **setting["env"]}, activated.cwd
+        finally:
+            kill_at = time.monotonic() + _GRACE
+            processes.end(marker, lambda: kill_at)
 
 
 def _head_and_tail(file: IO[bytes]) -> bytes:

@@ -21,9 +21,9 @@ COMMANDS = {
     "start": ["demo", "init"],
     "sets": ["create", "list", "delete"],
     "files": ["push", "pull", "copy", "ls"],
-    "run": ["run"],
+    "run": ["run", "task"],
     "jobs": ["logs", "jobs", "wait", "stop", "stacks"],
-    "nodes": ["status", "exec", "clean", "disconnect"],
+    "nodes": ["status", "exec", "shell", "clean", "disconnect"],
 }
 
 

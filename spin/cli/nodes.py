@@ -53,7 +53,8 @@ def _status_row(node: NodeStatus) -> list[str]:
     snapshot = f"{node.snapshot[:8]} ({'current' if node.up_to_date else 'outdated'})" if node.snapshot else "none"
     models = collections.Counter(gpu["name"] for gpu in node.gpus)
     gpus = ", ".join([*(f"{count} x {model}" for model, count in models.items()), *filter(None, [node.gpu_problem])])
-    return [name, "up", snapshot, gpus or "none", " ".join(node.jobs) or "-"]
+    jobs = [*node.jobs, *([f"({len(node.queued)} queued)"] if node.queued else [])]
+    return [name, "up", snapshot, gpus or "none", " ".join(jobs) or "-"]
 
 
 def _report_errors(errors: dict[str, str | None]) -> None:
@@ -92,6 +93,23 @@ def execute(
             terminal.error(f"{fold_names(names)}: exited with code {exit_code}")
     _report_errors({node.name: node.error for node in result.nodes})
     return result.exit_code
+
+
+@command("shell")
+@set_argument
+@click.argument("node", required=False)
+@click.option("--job", metavar="JOB", help="Open it where this job ran.")
+def shell(set_name: str, node: str | None, job: str | None) -> int:
+    """Open a shell in a node's workspace, activated; by default, the first node's.
+
+    \b
+      spinctl shell myset gpu1
+    """
+    from spin.cli.attach import attach, terminal_kind, terminal_size
+
+    remote = open_set(set_name).shell(node, job=job, size=terminal_size(), kind=terminal_kind())
+    attach(remote)
+    return remote.exit_code or 0
 
 
 @command("clean")

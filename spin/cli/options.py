@@ -19,9 +19,9 @@ env_option = click.option("-e", "--env", "assignments", metavar="KEY=VALUE", mul
 command_argument = click.argument("argv", metavar="-- CMD...", nargs=-1, type=click.UNPROCESSED)
 
 
-def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
+def command(name: str, kind: type[click.Command] = click.Command) -> Callable[[Callable[..., Any]], click.Command]:
     debug = click.option("--debug", is_flag=True, hidden=True, expose_value=False)  # so that it may stand anywhere
-    return lambda function: debug(click.command(name)(function))
+    return lambda function: debug(click.command(name, kind)(function))
 
 
 def open_set(name: str) -> SyncSet:

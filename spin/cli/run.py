@@ -1,68 +1,79 @@
-"""Starting a job, and staying with it: run."""
+"""Starting jobs: run and task."""
 
 from __future__ import annotations
 
-import os
-import signal
-import sys
-import time
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from spin.cli import terminal
-from spin.cli.options import (
-    command,
-    command_argument,
-    env_option,
-    nodes_option,
-    open_set,
-    parse_assignments,
-    set_argument,
-)
-from spin.cli.report import announce_end, print_blocks
+from spin.cli.follow import follow
+from spin.cli.options import command, command_argument, env_option, json_option, open_set, parse_assignments, set_argument
+from spin.cli.output import print_json, print_table
 from spin.config import fold_names
-from spin.errors import SpinError, UsageError
+from spin.errors import UsageError
 from spin.jobs.job import Job
-from spin_agent.channel import in_background
 
-_WORTH_ASKING = 600.0  # seconds; Ctrl-C on a job older than this may be a slip
+_OPTIONS = [
+    click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]"),
+    click.option("--nodes", metavar="X", help="Names or positions (0,2 or 'gpu[1-2]'), or any[:N] for the least busy."),
+    click.option("-d", "--detach", is_flag=True, help="Print the job's id and return."),
+    click.option("--name", help="A name to find the job by."),
+    click.option("--push", is_flag=True, help="Push first."),
+    env_option,
+    click.option("--secret", "secrets", metavar="NAME", multiple=True, help="Pass a variable that must not be stored."),
+    click.option("--timeout", metavar="T", help="Fail after this long: 90, 90s, 15m, 24h."),
+    click.option("--grace", metavar="T", help="Time between TERM and KILL.  [default: 30s]"),
+    click.option("--keep-going", is_flag=True, help="One node's failure does not stop the others."),
+    click.option("--no-torch-env", is_flag=True, help="Leave out the variables that make a bare torchrun span nodes."),
+    click.option("--literal", is_flag=True, help="Do not replace $SPIN_NNODES and its kin in the arguments."),
+    click.option("--isolate", is_flag=True, help="Run in a copy of the snapshot, which later pushes do not reach."),
+    click.option("--from", "from_job", metavar="JOB", help="Start on that job's nodes, isolated, with its outputs."),
+    click.option("--restarts", metavar="N", type=click.IntRange(0), help="Start again after a failure; isolates."),
+    click.option("--stall-timeout", metavar="T", help="Fail an attempt when no node has printed for this long."),
+    click.option("--gpus", metavar="N", type=click.IntRange(0), help="Claim this many free GPUs on each node."),
+    click.option("--queue", is_flag=True, help="Wait for the GPUs, first come, first served; isolates."),
+    click.option("--force", is_flag=True, help="Run `setup` even while another job uses the workspace."),
+    click.option("-it", "interactive", is_flag=True, help="Give the first node your terminal, for pdb. Ctrl-] stops."),
+]
 
 
-class _Detached(Exception):
-    pass
+def _run_options(function: Callable[..., int]) -> Callable[..., int]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def _settings(
+    everywhere: bool, assignments: tuple[str, ...], no_torch_env: bool, interactive: bool, detach: bool, **rest: Any
+) -> dict[str, Any]:
+    """Turn flags into the keywords of SyncSet.run."""
+    if everywhere and rest["nodes"] is not None:
+        raise UsageError("--all and --nodes exclude each other", "Give one or the other.")
+    if interactive and detach:
+        raise UsageError("-it and --detach exclude each other", "Give one or the other.")
+    settings = {**rest, "env": parse_assignments(assignments), "torch_env": not no_torch_env}
+    if everywhere:
+        settings["nodes"] = "all"
+    if interactive:
+        from spin.cli.attach import terminal_kind, terminal_size
+
+        settings["terminal"] = terminal_size()
+        settings["env"] = {"TERM": terminal_kind(), **settings["env"]}
+    return settings
+
+
+def _announce(job: Job) -> None:
+    label = f"job {job.id} ({job.task})" if job.task else f"job {job.id}"
+    terminal.say(f"{'queued' if job.queued else 'started'} on {fold_names(job.node_names)}", label, "green")
 
 
 @command("run")
 @set_argument
-@click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]")
-@nodes_option
-@click.option("-d", "--detach", is_flag=True, help="Print the job's id and return.")
-@click.option("--name", help="A name to find the job by.")
-@click.option("--push", is_flag=True, help="Push first.")
-@env_option
-@click.option("--timeout", metavar="T", help="Fail after this long: 90, 90s, 15m, 24h.")
-@click.option("--grace", metavar="T", default="30s", show_default=True, help="Time between TERM and KILL.")
-@click.option("--keep-going", is_flag=True, help="One node's failure does not stop the others.")
-@click.option("--no-torch-env", is_flag=True, help="Leave out the variables that make a bare torchrun span nodes.")
-@click.option("--literal", is_flag=True, help="Do not replace $SPIN_NNODES and its kin in the arguments.")
-@click.option("--isolate", is_flag=True, help="Run in a copy of the snapshot, which later pushes do not reach.")
-@click.option("--from", "from_job", metavar="JOB", help="Start on that job's nodes, isolated, with its outputs.")
-@click.option(
-    "--restarts", metavar="N", type=click.IntRange(0), default=0, help="Start again after a failure; isolates."
-)
-@click.option("--stall-timeout", metavar="T", help="Fail an attempt when no node has printed for this long.")
+@_run_options
 @command_argument
-def run(
-    set_name: str,
-    argv: tuple[str, ...],
-    everywhere: bool,
-    nodes: str | None,
-    detach: bool,
-    assignments: tuple[str, ...],
-    no_torch_env: bool,
-    **options: Any,
-) -> int:
+def run(set_name: str, argv: tuple[str, ...], **flags: Any) -> int:
     """Start a job and stream its output.
 
     Ctrl-C stops the job everywhere. A closed terminal or a lost network does not.
@@ -71,54 +82,55 @@ def run(
       spinctl run myset --all -- torchrun train.py
       spinctl run myset --all --push -d --restarts 3 -- torchrun train.py
     """
-    if everywhere and nodes is not None:
-        raise UsageError("--all and --nodes exclude each other", "Give one or the other.")
-    env = parse_assignments(assignments)
-    job = open_set(set_name).run(
-        argv, nodes="all" if everywhere else nodes, env=env, torch_env=not no_torch_env, **options
-    )
-    signal.signal(signal.SIGINT, _Interrupter(job))
-    terminal.say(f"started on {fold_names(job.node_names)}", f"job {job.id}", "green")
-    if detach:
-        print(job.id)
+    settings = _settings(**flags)
+    job = open_set(set_name).run(argv, **settings)
+    if not flags["detach"]:
+        return follow(set_name, [job], _announce, flags["interactive"])
+    _announce(job)
+    print(job.id)
+    return 0
+
+
+class _TaskCommand(click.Command):
+    """Click drops the `--`, which is all that tells the tasks' names from their arguments."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["arguments"] = args[end + 1 :]
+        return rest
+
+
+@command("task", _TaskCommand)
+@set_argument
+@click.argument("names", metavar="[NAME...] [-- ARGS...]", nargs=-1)
+@click.option("--rerun", is_flag=True, help="Run all needs, also those that have succeeded.")
+@_run_options
+@json_option
+def task(set_name: str, names: tuple[str, ...], arguments: list[str], rerun: bool, as_json: bool, **flags: Any) -> int:
+    """Run tasks from spin.yaml after their needs; with no name, list them.
+
+    \b
+      spinctl task myset train -d -- --preset tiny
+    """
+    syncset = open_set(set_name)
+    if not names:
+        defined = syncset.config.tasks
+        if as_json:
+            print_json({"tasks": [{"name": name, **vars(one)} for name, one in defined.items()]})
+        else:
+            rows = [(name, one.nodes or "-", ",".join(one.needs) or "-", one.run.strip()) for name, one in defined.items()]
+            print_table(["TASK", "NODES", "NEEDS", "RUN"], rows)
         return 0
-    try:
-        print_blocks(job.log_blocks(follow=True))
-    except (_Detached, BrokenPipeError) as reason:
-        terminal.say(f"job {job.id} goes on; `spinctl logs {set_name} {job.id} --follow` returns to it")
-        return 0 if isinstance(reason, _Detached) else 128 + signal.SIGPIPE
-    return announce_end(job.wait())
-
-
-class _Interrupter:
-    """The first Ctrl-C stops the job, and the second kills it. The output goes on meanwhile."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._count = 0
-
-    def __call__(self, *_: object) -> None:
-        self._count += 1
-        if self._count == 1 and self._wants_to_detach():
-            raise _Detached
-        if self._count > 2:
-            os.write(2, b"leaving; check with `spinctl jobs` that the job has ended\n")
-            raise KeyboardInterrupt
-        in_background(self._stop, self._count == 2)
-
-    def _wants_to_detach(self) -> bool:
-        if not (sys.stdin.isatty() and sys.stderr.isatty()) or time.time() - self._job.submitted < _WORTH_ASKING:
-            return False
-        while self._count == 1:
-            os.write(2, b"\ndetach or stop? [D/s] ")  # not through sys.stderr, which the signal may have interrupted
-            answer = os.read(0, 1024).strip().lower()
-            if b"detach".startswith(answer) or b"stop".startswith(answer):
-                return self._count == 1 and b"detach".startswith(answer)
-        return False
-
-    def _stop(self, now: bool) -> None:
-        terminal.say(f"killing job {self._job.id}" if now else f"stopping job {self._job.id}; Ctrl-C again kills it")
-        try:
-            self._job.stop(0 if now else None)
-        except SpinError as error:
-            terminal.warn(f"the job could not be stopped: {error}")
+    if as_json and not flags["detach"]:
+        raise UsageError("--json would be mixed with the tasks' output", "Add -d.")
+    jobs = syncset.task(*names, args=arguments, rerun=rerun, **_settings(**flags))
+    if not flags["detach"]:
+        return follow(set_name, jobs, _announce, flags["interactive"])
+    for job in jobs:
+        _announce(job)
+    if as_json:
+        print_json({"jobs": [{"id": job.id, "task": job.task} for job in jobs]})
+    else:
+        print("\n".join(job.id for job in jobs if job.task in names))
+    return 0

@@ -53,6 +53,13 @@ class TerminalReporter(Reporter):
     def warn(self, text: str) -> None:
         warn(text)
 
+    def output(self, node: str, lines: bytes) -> None:
+        from spin.cli.output import Prefixer
+
+        with _printing:
+            sys.stderr.buffer.write(Prefixer(has_colour(sys.stderr))(node, lines))
+            sys.stderr.buffer.flush()
+
     @contextlib.contextmanager
     def progress(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
         if total_bytes < _WORTH_A_BAR or not sys.stderr.isatty():

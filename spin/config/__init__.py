@@ -1,6 +1,6 @@
 """Projects, sets and node lists: reading them, checking them, and saying where they are wrong."""
 
-from spin.config.model import Node, Project, SetConfig
+from spin.config.model import Node, Project, SetConfig, Setup, Task
 from spin.config.project import NoProject, find_project, owner
 from spin.config.ranges import fold_names
 from spin.config.scalars import check_env_name, parse_duration, parse_size
@@ -12,6 +12,8 @@ __all__ = [
     "Node",
     "Project",
     "SetConfig",
+    "Setup",
+    "Task",
     "check_env_name",
     "create_set",
     "delete_set",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spin.config import scalars
+from spin.config import commands, scalars
 from spin.config.hosts import parse_jump
 from spin.config.model import SetConfig
 from spin.config.nodes import name_nodes, read_hostfile, read_nodes
@@ -41,16 +41,6 @@ def _shell_text(value: Value) -> str | None:
     return None if value.content is None else value.text() or None
 
 
-def _env(value: Value) -> dict[str, str]:
-    env = {}
-    for name, setting in value.mapping().items():
-        Value(name, setting.file, setting.key_line).parse(scalars.check_env_name)
-        if setting.content is None:  # most often the tail of `{A: x,y}`
-            raise setting.key_error(f"{name} has no value", 'Quote a value that holds a comma; write "" for none.')
-        env[name] = setting.text()
-    return env
-
-
 def _shared(value: Value) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item.parse(scalars.parse_project_path) for item in value.items()))
 
@@ -75,7 +65,10 @@ KEYS = {
     "workdir": Key(lambda value: value.parse(scalars.parse_workdir)),
     "peer_ports": Key(lambda value: value.parse(scalars.parse_port_range)),
     "activate": Key(_shell_text, top_level=True),
-    "env": Key(_env, top_level=True),
+    "setup": Key(commands.read_setup, top_level=True),
+    "env": Key(commands.read_env, top_level=True),
+    "secrets": Key(commands.read_secret_names, top_level=True),
+    "tasks": Key(commands.read_tasks, top_level=True),
     "shared": Key(_shared, top_level=True),
     "on_end": Key(_shell_text, top_level=True),
     "lost_after": Key(_at_least("1s", scalars.parse_duration), top_level=True),

@@ -25,6 +25,26 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Setup:
+    run: str
+    when: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    run: str
+    nodes: str | None = None  # None: those of the task that needs it, else the first
+    needs: tuple[str, ...] = ()
+    gpus: int = 0
+    max_gpus: int = 0  # like `gpus`, but a node that has fewer gives what it has
+    timeout: float | None = None
+    restarts: int = 0
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    optional_secrets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class SetConfig:
     name: str
     nodes: tuple[Node, ...]
@@ -37,6 +57,9 @@ class SetConfig:
     peer_ports: tuple[int, int] | None = None  # both ends included
     activate: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    setup: Setup | None = None
+    secrets: tuple[str, ...] = ()
+    tasks: Mapping[str, Task] = field(default_factory=dict)
     shared: tuple[str, ...] = ("data", ".venv")
     on_end: str | None = None
     lost_after: float = 12.0  # seconds of silence after which a node is lost

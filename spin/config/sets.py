@@ -91,8 +91,8 @@ def _load_local(spin_yaml: ProjectFile) -> SetConfig:
     definition = spin_yaml.sets.get(LOCAL) or Value(None)
     if (transport := definition.mapping().get("transport")) and transport.text() != LOCAL:
         raise transport.error(f"the set {LOCAL!r} always runs on this machine", "Give this set another name.")
-    # The top-level `activate` is written for the nodes; these run in spinctl's own environment.
-    built_in = {"nodes": read_nodes(Value("local[0-1]")), "transport": LOCAL, "activate": None}
+    # The top-level `activate` and `setup` are written for the nodes; these run in spinctl's own environment.
+    built_in = {"nodes": read_nodes(Value("local[0-1]")), "transport": LOCAL, "activate": None, "setup": None}
     return build_set(LOCAL, definition, spin_yaml.defaults | built_in, definition.file)
 
 

@@ -44,13 +44,18 @@ class Catalog:
             for spec in sorted(self.specs.values(), key=lambda spec: spec["submitted"], reverse=True)
         ]
 
+    @property
+    def of_interest(self) -> list[JobInfo]:
+        """A `setup` is a job too, but one that succeeded is no news."""
+        return [job for job in self.jobs if self.specs[job.id]["role"] != "setup" or job.state != "succeeded"]
+
     def listing(self, reference: str | None) -> JobList:
-        return JobList(self.jobs if reference is None else [self.find(reference)], list(self.errors))
+        return JobList(self.of_interest if reference is None else [self.find(reference)], list(self.errors))
 
     def find(self, reference: str | None) -> JobInfo:
         """By id, name (the latest) or unique prefix. With none, the owner's latest."""
         if reference is None:
-            matches = [job for job in self.jobs if job.owner == self._target.owner][:1]
+            matches = [job for job in self.of_interest if job.owner == self._target.owner][:1]
         else:
             matches = [job for job in self.jobs if job.id == reference]
             matches = matches or [job for job in self.jobs if job.name == reference][:1]
@@ -70,10 +75,10 @@ class Catalog:
         raise UsageError(f"{project} has no job {reference} on {name}{silent}", f"`spinctl jobs {name}` lists them.")
 
     def find_to_stop(self, reference: str | None) -> JobInfo:
-        running = [job for job in self.jobs if job.owner == self._target.owner and job.state == "running"]
+        running = [job for job in self.jobs if job.owner == self._target.owner and job.state in ("queued", "running")]
         if reference is None and len(running) > 1:
             raise UsageError(
-                f"several jobs are running: {name_some(job.id for job in running)}", "Name the one to stop."
+                f"several jobs are running or queued: {name_some(job.id for job in running)}", "Name the one to stop."
             )
         return running[0] if reference is None and running else self.find(reference)
 

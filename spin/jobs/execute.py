@@ -34,16 +34,7 @@ def execute(target: Target, nodes: Sequence[Node], command: Sequence[str], env: 
     def run(node: Node) -> NodeOutput:
         try:
             # Straight on the link: a command that may have run is never sent again.
-            pending = target.fleet.link(node).send(
-                "exec",
-                argv=command,
-                workdir=target.workdir,
-                subdir=target.project.subdir,
-                base_env=target.fleet.transport.base_env(node),
-                activate=target.config.activate,
-                env={**target.config.env, **env},
-            )
-            header, output = pending.result()
+            header, output = target.fleet.link(node).send("exec", argv=command, setting=target.setting(node, env)).result()
         except SpinError as error:
             missing = isinstance(error, Refused) and error.code == "127"
             return NodeOutput(node.name, 127 if missing else 1, b"", b"", error.explanation)

@@ -26,7 +26,7 @@ class Cause:
 class JobNode:
     name: str
     rank: int
-    state: str  # running, succeeded, failed, stopped, lost or unknown
+    state: str  # queued, running, succeeded, failed, stopped, lost or unknown
     exit_code: int | None
 
 
@@ -35,10 +35,10 @@ class JobInfo:
     id: str
     name: str | None
     owner: str
-    state: str  # running, succeeded, failed, stopped or unknown
+    state: str  # queued, running, succeeded, failed, stopped or unknown
     exit_code: int | None
     attempt: int
-    started: datetime.datetime
+    started: datetime.datetime  # while it is queued, when it was submitted
     ended: datetime.datetime | None
     snapshot: str | None
     git: dict[str, object] | None
@@ -47,6 +47,9 @@ class JobInfo:
     nodes: list[JobNode]
     cause: Cause | None
     isolated: bool
+    task: str | None
+    gpus: int
+    secrets: list[str]  # their names
 
     @property
     def is_over(self) -> bool:
@@ -64,30 +67,35 @@ def describe(spec: Spec, states: Mapping[str, State], silent: Collection[str], c
     running = any(not state["over"] for state in states.values())
     verdict = None if running or not states else _verdict(spec, states, attempt, ranks, silent, clocks)
 
+    queued = all(state["queued"] for state in states.values() if not state["over"])
+    started = spec["submitted"] + min((state["waited"] for state in states.values() if not state["queued"]), default=0)
     ended = None
     if verdict:
         nodes = [JobNode(name, rank, *verdict["nodes"][name]) for rank, name in enumerate(ranks)]
         # By the clock of a node that saw the end; one that was rebooted closed its record whenever it came back.
         witnesses = [state for state in states.values() if state["verdict"]] or list(states.values())
-        ended = spec["submitted"] + max((state["ended"] or 0) - state["started"] for state in witnesses)
+        ended = started + max((state["ended"] or 0) - state["started"] for state in witnesses)
     else:
         nodes = [_live_node(name, rank, states.get(name)) for rank, name in enumerate(ranks)]
     return JobInfo(
         id=spec["id"],
         name=spec["name"],
         owner=spec["owner"],
-        state=verdict["state"] if verdict else "running" if running else "unknown",
+        state=verdict["state"] if verdict else "unknown" if not running else "queued" if queued else "running",
         exit_code=verdict["exit_code"] if verdict else None,
         attempt=attempt,
-        started=_moment(spec["submitted"]),
+        started=_moment(started),
         ended=None if ended is None else _moment(ended),
         snapshot=spec["snapshot"],
         git=spec["git"],
         command=spec["command"],
         env=spec["env"],
         nodes=nodes,
-        cause=_cause(verdict, states) if verdict else None,
+        cause=_cause(spec, verdict, states) if verdict else None,
         isolated=spec["isolate"],
+        task=spec["task"],
+        gpus=spec["gpus"],
+        secrets=spec["secrets"],
     )
 
 
@@ -128,7 +136,7 @@ def _evidence(name: str, state: State | None, silent: bool, clock: float) -> Evi
     )
 
 
-def _cause(verdict: Verdict, states: Mapping[str, State]) -> Cause | None:
+def _cause(spec: Spec, verdict: Verdict, states: Mapping[str, State]) -> Cause | None:
     cause = verdict["cause"]
     if cause is None:
         return None
@@ -136,6 +144,10 @@ def _cause(verdict: Verdict, states: Mapping[str, State]) -> Cause | None:
     own = states[cause["node"]]["outcome"] if cause["node"] in states else None
     if cause["kind"] == "node-lost" and own and own["fault"] and own["fault"]["kind"] == "node-lost":
         values["message"] = own["fault"]["message"]  # the others saw only silence; the node itself knows why
+        if states[cause["node"]]["queued"]:
+            values["message"] = "its agent ended while the job was queued, and with it went the job's place and secrets"
+    if spec["role"] == "setup" and cause["kind"] != "node-lost":
+        values["kind"] = "setup"
     return Cause(**values)
 
 
@@ -144,7 +156,7 @@ def _live_node(name: str, rank: int, state: State | None) -> JobNode:
         return JobNode(name, rank, "unknown", None)
     result: Outcome | None = state["outcome"]
     if result is None:
-        return JobNode(name, rank, "running", None)
+        return JobNode(name, rank, "stopped" if state["over"] else "queued" if state["queued"] else "running", None)
     return JobNode(name, rank, verdicts.node_state(result), result["exit_code"])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ from spin_agent.jobs.model import Spec, Stack
 from spin_agent.jobs.verdict import group_stacks
 
 if TYPE_CHECKING:
+    from spin.jobs.terminal import Terminal
     from spin.sync.pull import PullResult
 
 
@@ -35,6 +36,8 @@ class Job:
     def __init__(self, target: Target, spec: Spec) -> None:
         self.id = spec["id"]
         self.name = spec["name"]
+        self.task = spec["task"]
+        self.queued = spec["waits"]  # whether it was submitted to wait, for GPUs or for other tasks
         self.submitted = spec["submitted"]
         self._target = target
         self._spec = spec
@@ -60,6 +63,16 @@ class Job:
         if self._ended is None:
             raise SpinError(f"job {self.id} is still running", "Wait longer, or stop it.")
         return self._ended
+
+    def see_through(self, show: Callable[[str, bytes], None]) -> JobInfo:
+        """Pass on the output until the job ends. If the caller is interrupted, the job is stopped."""
+        try:
+            for block in self.log_blocks(follow=True):
+                show(block.node, block.data)
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        return self.wait()
 
     def stop(self, grace: Duration | None = None) -> JobInfo:
         """TERM, then KILL after the grace. Returns when no process of the job is left on any node that answers."""
@@ -118,6 +131,14 @@ class Job:
             if following:
                 self._ended = following.wait()
 
+    def terminal(self) -> Terminal:
+        """The terminal of a job that was started with one."""
+        from spin.jobs.terminal import JobTerminal
+
+        if not self._spec["terminal"]:
+            raise UsageError(f"job {self.id} has no terminal", "Start it with -it.")
+        return JobTerminal(self._target.fleet, self._nodes[0], self.id, self.log_blocks(follow=True, raw=True), self.wait)
+
     def stacks(self) -> Stacks:
         answers = self._target.fleet.call_each(self._nodes, "stacks", job=self.id)
         if not answers.values:
@@ -138,7 +159,7 @@ class Job:
         from spin.sync.pull import PullOptions, pull
 
         destination = Path(to).absolute() if to else self._target.project.root / "spin-out" / self.id
-        options = PullOptions(self.id, destination, dry_run, force, live)
+        options = PullOptions(self._spec["folder"], destination, dry_run, force, live)
         return pull(self._target, self._choose(nodes), self._target.locate(paths) or None, options)
 
     def _choose(self, nodes: NodeChoice) -> Sequence[Node]:

@@ -1,4 +1,4 @@
-"""Starting a job on all of its nodes or on none: survey, find routes, prepare everywhere, then start."""
+"""Starting a job on all of its nodes or on none: survey, set up, find routes, prepare everywhere, start."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from spin.config import Node, fold_names
 from spin.errors import MissingProgram, Refused, SpinError, StartError, UsageError, combine, flatten, name_some
 from spin.jobs.catalog import remember
+from spin.jobs.git import git_state
+from spin.jobs.job import Job
 from spin.jobs.options import RunOptions
 from spin.jobs.rendezvous import Routes, find_routes
 from spin.target import Target
-from spin.transport.fleet import Results, each, start_each
-from spin_agent.jobs.model import Seat, Spec
+from spin.transport.fleet import Results, at_its_address, each, start_each
+from spin_agent.jobs.model import Need, Seat, Spec
 from spin_agent.network import LOOPBACK
 
 T = TypeVar("T")
@@ -29,8 +30,9 @@ def launch(
     ranks: Sequence[Node],
     spares: Sequence[Node],
     options: RunOptions,
-    local_snapshot: Callable[[], str | None],
+    local_snapshot: Callable[[], str | None] | None,
 ) -> Spec:
+    """With `local_snapshot`, the user is warned if the nodes hold another."""
     return _Launch(target, ranks, spares, options).run(local_snapshot)
 
 
@@ -57,23 +59,95 @@ class _Launch:
     def _members(self) -> list[Node]:
         return self._ranks + self._spares
 
-    def run(self, local_snapshot: Callable[[], str | None]) -> Spec:
-        git = start_each([self._target.project.root], _git_state)
+    def run(self, local_snapshot: Callable[[], str | None] | None) -> Spec:
+        git = start_each([self._target.project.root], git_state)
         surveying = start_each(self._members, self._survey)
-        local = start_each([0], lambda _: local_snapshot())
+        local = start_each([local_snapshot] if local_snapshot else [], lambda read: read())
         surveys = self._dropping_spares(surveying())
         snapshot = self._agree_on_snapshot(surveys)
-        routes = self._find_routes()
-        spec = self._spec(snapshot, routes, surveys[self._ranks[0]]["port"], *git().all().values())
-        self._start(spec, self._prepare(spec))
-        if snapshot and local().values.get(0) != snapshot:
+        port = surveys[self._ranks[0]]["port"]
+        if self._set_up(surveys, snapshot):
+            port = self._survey(self._ranks[0])["port"]  # the first may have been taken meanwhile
+        spec = self._spec(snapshot, self._find_routes(), port, *git().all().values())
+        with self._queues_locked():
+            self._start(spec, self._prepare(spec))
+        if snapshot and any(found != snapshot for found in local().values.values()):
             self._target.reporter.warn("the project has changed since the last push; this job runs what was pushed")
         remember(self._target, spec)
         return spec
 
     def _survey(self, node: Node) -> dict[str, Any]:
-        asking = {"ports": self._target.config.peer_ports, "wants_port": node == self._ranks[0]}
-        return self._fleet.call(node, "survey", workdir=self._target.workdir, **asking)
+        config = self._target.config
+        return self._fleet.call(
+            node,
+            "survey",
+            workdir=self._target.workdir,
+            ports=config.peer_ports,
+            wants_port=node == self._ranks[0],
+            setup_by=config.setup and (config.setup.run, config.setup.when),
+        )
+
+    def _set_up(self, surveys: dict[Node, dict[str, Any]], snapshot: str | None) -> bool:
+        """Run `setup` where it is due, as a job of its own. Returns whether it was due anywhere."""
+        setup, reporter = self._target.config.setup, self._target.reporter
+        due = [node for node in self._members if surveys[node]["needs_setup"]]
+        if not (setup and due):
+            return False
+        if snapshot is None:
+            raise SpinError("`setup` has no project to work on", "Push first, or add --push.")
+        busy = {node.name: surveys[node]["in_use_by"] for node in due if surveys[node]["in_use_by"]}
+        if busy and not self._options.force:
+            jobs = name_some(dict.fromkeys(job for ids in busy.values() for job in ids))
+            cause = f"`setup` is due, and would change the environment under the running job {jobs}"
+            raise SpinError(cause, "Wait for it, stop it, or add --force.", nodes=busy)
+        reporter.note(f"running setup on {fold_names(node.name for node in due)}")
+        options = RunOptions(
+            [setup.run, *setup.when],
+            name="setup",
+            role="setup",
+            secrets=self._options.secrets,
+            grace=5,
+            keep_going=True,
+            torch_env=False,
+            literal=True,
+        )
+        info = Job(self._target, _Launch(self._target, due, [], options).run_alone(snapshot)).see_through(reporter.output)
+        for failed in (node for node in info.nodes if node.state != "succeeded"):
+            why = info.cause.message if info.cause and info.cause.node == failed.name else f"exit code {failed.exit_code}"
+            if spare := next((node for node in self._spares if node.name == failed.name), None):
+                self._drop(spare, f"`setup` failed: {why}")
+            else:
+                next_step = f"The job was not started. `spinctl logs {self._target.config.name} {info.id}` has the output."
+                raise SpinError(f"`setup` failed: {why}", next_step, nodes=[failed.name])
+        return True
+
+    def run_alone(self, snapshot: str) -> Spec:
+        """Start on nodes that have been surveyed, and need nothing of each other."""
+        routes = Routes({self._ranks[0].name: LOOPBACK}, SpinError("not tested"), False)
+        spec: Spec = {**self._spec(snapshot, routes, 0, None), "activate": None, "on_end": None, "subdir": ""}
+        self._start(spec, self._prepare(spec))
+        return spec
+
+    @contextlib.contextmanager
+    def _queues_locked(self) -> Iterator[None]:
+        """Everyone locks in the same order, so all nodes see jobs that want GPUs in the same order."""
+        nodes = sorted(self._members, key=lambda node: node.name) if self._options.gpus else []
+        try:
+            for node in nodes:
+                self._fleet.call(node, "lock_queue")
+            yield
+        finally:
+            each(nodes, lambda node: self._fleet.notify(node, "unlock_queue"))
+
+    def _need(self, earlier: Spec) -> Need:
+        ranks = earlier["members"][: earlier["size"]]
+        contact = None
+        if any(node.name not in ranks for node in self._ranks):
+            first = next(node for node in self._target.members if node.name == ranks[0])
+            loopback = self._fleet.share_loopback([first, *self._members])
+            asking = {"pem": self._fleet.pem, "ports": self._target.config.peer_ports, "loopback": loopback}
+            contact = at_its_address(first, self._fleet.call(first, "queue_contact", **asking), loopback)
+        return Need(id=earlier["id"], name=earlier["name"] or "", members=ranks, contact=contact)
 
     def _agree_on_snapshot(self, surveys: dict[Node, dict[str, Any]]) -> str | None:
         push = f"`spinctl push {self._target.config.name}`"
@@ -104,7 +178,8 @@ class _Launch:
         if routes.problem:
             meets = options.torch_env and re.search(_NEEDS_RENDEZVOUS, " ".join(options.command))
             would_hang = meets and not routes.master_reached and not self._ranks[0].address
-            if would_hang or options.restarts or options.stall_timeout:  # these two are the supervisors' to decide
+            needs_peers = options.restarts or options.stall_timeout or options.waits or options.needs
+            if would_hang or needs_peers:
                 raise routes.problem
             self._target.reporter.warn(
                 f"{routes.problem.cause}, so the nodes cannot watch each other: one's failure stops the rest only "
@@ -114,8 +189,11 @@ class _Launch:
 
     def _spec(self, snapshot: str | None, routes: Routes, port: int, git: dict[str, object] | None) -> Spec:
         target, config, options = self._target, self._target.config, self._options
+        job = os.urandom(4).hex()
         return Spec(
-            id=os.urandom(4).hex(),
+            id=job,
+            role=options.role,
+            task=options.task,
             name=options.name,
             project=target.project.name,
             owner=target.owner,
@@ -124,6 +202,7 @@ class _Launch:
             git=git,
             command=list(options.command),
             env={**config.env, **options.env},
+            secrets=list(options.secrets),
             members=[node.name for node in self._members],
             size=len(self._ranks),
             workdir=target.workdir,
@@ -138,7 +217,13 @@ class _Launch:
             keep_going=options.keep_going,
             torch_env=options.torch_env,
             literal=options.literal,
-            isolate=bool(options.isolate or options.restarts or options.from_job),
+            isolate=options.isolate,
+            folder=options.folder or job,
+            gpus=options.gpus,
+            gpus_optional=options.gpus_optional,
+            waits=options.waits or bool(options.needs),
+            needs=[self._need(earlier) for earlier in options.needs],
+            terminal=list(options.terminal) if options.terminal else None,
             shared=list(config.shared),
             from_job=options.from_job,
             log_limit=config.log_limit,
@@ -151,11 +236,19 @@ class _Launch:
 
     def _prepare(self, spec: Spec) -> dict[str, Any]:
         """Return the supervisors' contacts."""
-        pem = self._fleet.pem if spec["linked"] and len(spec["members"]) > 1 else None
+        has_peers = (spec["linked"] and len(spec["members"]) > 1) or any(need["contact"] for need in spec["needs"])
+        pem = self._fleet.pem if has_peers else None
 
         def prepare(node: Node) -> dict[str, Any]:
-            base_env = self._fleet.transport.base_env(node)
-            seat = Seat(name=node.name, pem=pem, base_env=base_env, address=node.address, slots=node.slots)
+            seat = Seat(
+                name=node.name,
+                pem=pem,
+                base_env=self._fleet.transport.base_env(node),
+                address=node.address,
+                slots=node.slots,
+                secrets=dict(self._options.secrets),
+                devices=None,
+            )
             return self._fleet.call(node, "prepare", spec=spec, seat=seat)
 
         try:
@@ -168,10 +261,7 @@ class _Launch:
                 f"this job runs in a copy of the snapshot, and will not see {name_some(unseen)}; "
                 "list what it needs under `shared:`, or use --from"
             )
-        for node, reply in prepared.items():
-            if reply["contact"] and node.address and not spec["loopback"]:
-                reply["contact"]["addresses"] = [node.address]
-        return {node.name: reply["contact"] for node, reply in prepared.items()}
+        return {node.name: at_its_address(node, reply["contact"], spec["loopback"]) for node, reply in prepared.items()}
 
     def _start(self, spec: Spec, contacts: dict[str, Any]) -> None:
         try:
@@ -198,20 +288,3 @@ class _Launch:
 def _as_start_error(error: SpinError) -> SpinError:
     kind = MissingProgram if isinstance(error, Refused) and error.code == "127" else StartError
     return kind(error.cause, error.next_step, nodes=error.nodes)
-
-
-def _git_state(root: Path) -> dict[str, object] | None:
-    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
-        return None
-    import subprocess
-
-    argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno"]
-    try:
-        output = subprocess.run(argv, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=5).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    lines = output.decode(errors="replace").splitlines()
-    headers = dict(line[2:].partition(" ")[::2] for line in lines if line.startswith("# "))
-    if headers.get("branch.oid", "(initial)") == "(initial)":
-        return None
-    return {"commit": headers["branch.oid"], "branch": headers["branch.head"], "dirty": len(lines) > len(headers)}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spin.config import check_env_name
 from spin.errors import UsageError
+from spin_agent.jobs.model import Spec
 
 _EMPTIED = r"(?<!\S)--(nnodes|node[-_]rank|nproc[-_]per[-_]node|master[-_](addr|port)|rdzv[-_]endpoint)=(:\d*)?(?!\S)"
 
@@ -15,17 +16,27 @@ _EMPTIED = r"(?<!\S)--(nnodes|node[-_]rank|nproc[-_]per[-_]node|master[-_](addr|
 @dataclass(frozen=True)
 class RunOptions:
     command: Sequence[str]
-    name: str | None
-    env: Mapping[str, str]
-    timeout: float | None
-    grace: float
-    keep_going: bool
-    torch_env: bool
-    literal: bool
-    isolate: bool
-    from_job: str | None
-    restarts: int
-    stall_timeout: float | None
+    name: str | None = None
+    role: str = "job"
+    task: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    timeout: float | None = None
+    grace: float = 30.0
+    keep_going: bool = False
+    torch_env: bool = True
+    literal: bool = False
+    isolate: bool = False
+    folder: str | None = None  # the isolated copy to share; by default one of the job's own
+    from_job: str | None = None
+    restarts: int = 0
+    stall_timeout: float | None = None
+    gpus: int = 0
+    gpus_optional: bool = False
+    waits: bool = False  # for GPUs, rather than failing
+    needs: Sequence[Spec] = ()
+    force: bool = False  # run `setup` even under a running job
+    terminal: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_command(self.command, self.env)
@@ -36,8 +47,12 @@ class RunOptions:
             )
         if self.name is not None and not (0 < len(self.name) <= 128 and self.name.isprintable()):
             raise UsageError(f"{self.name!r} cannot name a job", "Use up to 128 printable characters.")
-        if self.restarts < 0 or self.grace < 0:
-            raise UsageError("restarts and grace cannot be negative")
+        if min(self.restarts, self.grace, self.gpus) < 0:
+            raise UsageError("restarts, grace and gpus cannot be negative")
+        if self.gpus and "CUDA_VISIBLE_DEVICES" in self.env:
+            raise UsageError("--gpus sets CUDA_VISIBLE_DEVICES itself", "Give one or the other.")
+        if self.terminal and (self.waits or self.restarts):
+            raise UsageError("a job with a terminal can neither queue nor restart", "Leave out -it.")
         if any(limit is not None and limit <= 0 for limit in (self.timeout, self.stall_timeout)):
             raise UsageError("a timeout must be longer than 0", "Leave it out for no limit.")
 

@@ -74,6 +74,11 @@ def retry_pause(error: SpinError, last: float) -> float:
     return 300.0 if error.cause == DENIED[0] else min(2 * last, 3.0)
 
 
+def at_its_address(node: Node, contact: Any, loopback: bool) -> Any:
+    """A node's `address:` replaces the addresses that it found for itself."""
+    return {**contact, "addresses": [node.address]} if contact and node.address and not loopback else contact
+
+
 class Fleet:
     def __init__(self, config: SetConfig, reporter: Reporter) -> None:
         self.config = config
@@ -127,9 +132,7 @@ class Fleet:
         """Open the nodes' agents to each other, and return their contacts."""
         pem, ports, loopback = self.pem, self.config.peer_ports, self.share_loopback(nodes)
         results = self.call_each(nodes, "listen", pem=pem, ports=ports, loopback=loopback)
-        for node, contact in results.values.items():
-            if node.address and not loopback:
-                contact["addresses"] = [node.address]
+        results.values = {node: at_its_address(node, contact, loopback) for node, contact in results.values.items()}
         return results
 
     def notify(self, node: Node, op: str, **args: Any) -> None:

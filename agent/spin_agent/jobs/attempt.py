@@ -10,13 +10,14 @@ import select
 import subprocess
 import threading
 import time
-from typing import Callable
+from typing import Callable, Iterable
 
-from .. import processes
+from .. import processes, terminal
 from ..channel import in_background
-from .diagnosis import diagnose
+from .diagnosis import diagnose, fails_with_a_worker, is_ending_workers
 from .environment import Command
 from .log import LogWriter
+from .masking import Masker
 from .model import Outcome, outcome
 
 _F_SETPIPE_SZ = 1031
@@ -24,11 +25,15 @@ _LAST_WORDS = 5.0  # seconds before a halt in which a traceback is taken for a f
 
 
 class Attempt:
-    def __init__(self, log: LogWriter, marker: str) -> None:
+    def __init__(self, log: LogWriter, marker: str, secrets: Iterable[str], terminal_size: list[int] | None) -> None:
         self.log = log
         self.last_output = time.monotonic()
         self.exit_code: int | None = None
+        self.on_failing: Callable[[], object] = lambda: None  # torchrun has lost a worker, and is ending the rest
+        self._watches_torchrun = False
         self._marker = marker
+        self._masker = Masker(secrets)
+        self._has_terminal = terminal_size is not None
         self._halted_by: str | None = None
         self._done = threading.Event()
         self._exited_at = self._last_oom_kill = float("-inf")
@@ -36,7 +41,7 @@ class Attempt:
         self._reaper: threading.Thread | None = None
         self._cleared = False
         self._draining = False
-        self._reading, self._writing = os.pipe()
+        self._reading, self._writing = terminal.open_terminal(terminal_size) if terminal_size else os.pipe()
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._reading, _F_SETPIPE_SZ, 1 << 20)  # rides out a slow disk
         self._pump = in_background(self._copy_output)
@@ -47,17 +52,31 @@ class Attempt:
                 resource.setrlimit(getattr(resource, name), (soft, hard))
         if command.shell.umask is not None:
             os.umask(command.shell.umask)
-        child = subprocess.Popen(
+        self._watches_torchrun = fails_with_a_worker(command.argv, command.shell.env)
+        self._reaper = in_background(self._reap, self._spawn(command))
+
+    def _spawn(self, command: Command) -> subprocess.Popen[bytes]:
+        env, cwd = command.shell.env, command.shell.cwd
+        if self._has_terminal:
+            return terminal.start_on(self._writing, command.argv, env, cwd, command.program)
+        return subprocess.Popen(
             command.argv,
             executable=command.program,
-            env=command.shell.env,
-            cwd=command.shell.cwd,
+            env=env,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._writing,
             stderr=self._writing,
             start_new_session=True,
         )
-        self._reaper = in_background(self._reap, child)
+
+    def type(self, keys: bytes) -> None:
+        if self._has_terminal and not self._cleared:
+            terminal.write_all(self._reading, keys)
+
+    def resize(self, size: list[int]) -> None:
+        if not self._cleared:
+            terminal.resize(self._reading, size)
 
     def say(self, text: str) -> None:
         os.write(self._writing, f"spin: {text}\n".encode(errors="replace"))
@@ -85,6 +104,7 @@ class Attempt:
         os.close(self._writing)
         self._pump.join()
         os.close(self._reading)
+        self.log.write(self._masker.finish())
         self.log.close()
 
     def own_outcome(self, grace: float) -> tuple[Outcome, float]:
@@ -123,11 +143,13 @@ class Attempt:
                     return
                 continue
             self._draining = True
-            data = os.read(self._reading, 1 << 20)
+            data = terminal.read(self._reading)
             if not data:
                 return
             self.last_output = time.monotonic()
-            self.log.write(data)
+            self.log.write(self._masker.feed(data))
+            if self._watches_torchrun and is_ending_workers(data):
+                self.on_failing()
             self._draining = False
             if len(data) < 4096 and not cleared:
                 time.sleep(0.002)  # a job that prints line by line then costs one write for many

@@ -8,6 +8,7 @@ import re
 from typing import Mapping, NamedTuple
 
 from .. import gpus, network, processes, shell
+from ..places import agent_command
 from . import stacks
 from .model import Plan, Seat, Spec
 
@@ -23,7 +24,8 @@ class Command(NamedTuple):
 
 def build(spec: Spec, seat: Seat, plan: Plan, folder: str, marker: str, stacks_file: str) -> Command:
     """`folder` is the workspace, or an isolated job's copy of it. A spare gets what rank 0 would, as a rehearsal."""
-    base = seat["base_env"] or {}
+    # Secrets join after `activate`, whose environment passes through a file.
+    base = {name: value for name, value in (seat["base_env"] or {}).items() if name not in seat["secrets"]}
     master = spec["master_addresses"][plan["ranks"][0]]
     own = {
         "SPIN_NNODES": str(len(plan["ranks"])),
@@ -38,6 +40,9 @@ def build(spec: Spec, seat: Seat, plan: Plan, folder: str, marker: str, stacks_f
         "PYTHONUNBUFFERED": "1",
         processes.MARKER: marker,
     }
+    if seat["devices"]:
+        # nvidia-smi numbers GPUs by their place on the bus, and CUDA by speed unless it is told otherwise.
+        own.update(CUDA_VISIBLE_DEVICES=",".join(map(str, seat["devices"])), CUDA_DEVICE_ORDER="PCI_BUS_ID")
     if spec["torch_env"]:
         own.update(_for_torch(spec, seat, own))
     if "GLOO_SOCKET_IFNAME" in base:  # the site's choice stands
@@ -46,12 +51,17 @@ def build(spec: Spec, seat: Seat, plan: Plan, folder: str, marker: str, stacks_f
     cwd = os.path.normpath(os.path.join(folder, spec["subdir"]))
     os.makedirs(cwd, exist_ok=True)
     activated = shell.activate(spec["activate"], {**base, **own}, folder, cwd)
-    env = {**activated.env, "PWD": activated.cwd, **spec["env"], processes.MARKER: marker, stacks.VARIABLE: stacks_file}
-    search_path = [folder if spec["isolate"] else "", stacks.HOOK_FOLDER, env.get("PYTHONPATH", "")]
+    env = {**activated.env, "PWD": activated.cwd, **spec["env"], **seat["secrets"]}
+    env.update({processes.MARKER: marker, stacks.VARIABLE: stacks_file})
+    search_path = [stacks.HOOK_FOLDER, folder if spec["isolate"] else "", env.get("PYTHONPATH", "")]  # the hook steps aside
     env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     argv = (
         spec["command"] if spec["literal"] else [substitute(argument, {**own, **env}) for argument in spec["command"]]
     )
+    if spec["role"] == "task":
+        argv = [shell.bash_or_sh(env), *argv[1:]]
+    elif spec["role"] == "setup":
+        argv = agent_command("jobs.setup", *argv)
     return Command(shell.locate(argv[0], env, activated.cwd), argv, activated._replace(env=env))
 
 
@@ -61,7 +71,7 @@ def substitute(argument: str, values: Mapping[str, str]) -> str:
 
 
 def _process_count(spec: Spec, seat: Seat, base: Mapping[str, str]) -> int:
-    return seat["slots"] or len(gpus.visible({**base, **spec["env"]})) or 1
+    return len(seat["devices"] or ()) or seat["slots"] or len(gpus.visible({**base, **spec["env"]})) or 1
 
 
 def _for_torch(spec: Spec, seat: Seat, own: Mapping[str, str]) -> dict[str, str]:

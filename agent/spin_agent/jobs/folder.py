@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from typing import Iterator
 
 from .. import processes, records
 from ..places import Places
 from ..refusal import Refusal
-from .model import Spec, State
+from .model import Plan, Spec, State
 
 _RESERVE = 256 << 10
 
@@ -57,6 +58,34 @@ class JobFolder:
         return sorted(int(name[8:]) for name in os.listdir(self.path) if name.startswith("attempt-"))
 
 
+def first_plan(spec: Spec) -> Plan:
+    members, size = spec["members"], spec["size"]
+    return Plan(attempt=0, ranks=members[:size], spares=members[size:], port=spec["master_port"], delay=0, after=None)
+
+
+def first_state(spec: Spec, node: str, workspace: str, marker: str, socket: str) -> State:
+    """The state of a job that this process has just taken on."""
+    return State(
+        node=node,
+        plan=first_plan(spec),
+        queued=False,
+        waited=0.0,
+        over=False,
+        outcome=None,
+        outcome_time=None,
+        verdict=None,
+        lost=[],
+        vote=None,
+        started=time.time(),
+        ended=None,
+        log_sizes={},
+        workspace=workspace,
+        marker=marker,
+        supervisor=(processes.boot_id(), os.getpid(), processes.birth(os.getpid())),
+        socket=socket,
+    )
+
+
 def all_folders(places: Places) -> Iterator[JobFolder]:
     with contextlib.suppress(FileNotFoundError):
         yield from (JobFolder(os.path.join(places.jobs, name)) for name in os.listdir(places.jobs))
@@ -68,13 +97,29 @@ def is_supervised(state: State) -> bool:
 
 
 def running_in(places: Places, workspace: str | None) -> list[dict[str, object]]:
-    """Describe the jobs that are running here, in one workspace or in any."""
-    running: list[dict[str, object]] = []
+    """Describe the jobs that are running or queued here, in one workspace or in any."""
+    return [
+        {"id": spec["id"], "name": spec["name"], "isolated": spec["isolate"], "queued": state["queued"]}
+        for spec, state in _unfinished(places, workspace)
+        if is_supervised(state)
+    ]
+
+
+def running_nearby(places: Places, workspace: str) -> list[str]:
+    """The jobs that are using a workspace, from this node or from one that shares its home."""
+    neighbours = [places._replace(node=name) for name in os.listdir(os.path.dirname(places.folder))]
+    return [
+        spec["id"]
+        for node in neighbours
+        for spec, state in _unfinished(node, workspace)
+        if spec["role"] != "setup" and not state["queued"] and (node != places or is_supervised(state))
+    ]
+
+
+def _unfinished(places: Places, workspace: str | None) -> Iterator[tuple[Spec, State]]:
     for folder in all_folders(places):
         if os.path.exists(f"{folder.path}/reserve"):  # a quick way past the many finished ones
             with contextlib.suppress(Refusal):
                 state = folder.state()
-                if state and not state["over"] and workspace in (None, state["workspace"]) and is_supervised(state):
-                    spec = folder.spec()
-                    running.append({"id": spec["id"], "name": spec["name"], "isolated": spec["isolate"]})
-    return running
+                if state and not state["over"] and workspace in (None, state["workspace"]):
+                    yield folder.spec(), state

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
+
+if TYPE_CHECKING:
+    from ..peers import Contact
 
 
 class Rules(TypedDict):
@@ -17,11 +20,22 @@ class Rules(TypedDict):
     keep_going: bool
 
 
+class Need(TypedDict):
+    """A job that must succeed first."""
+
+    id: str
+    name: str
+    members: list[str]  # its ranks
+    contact: Contact | None  # of its first node, for those that did not run it
+
+
 class Spec(Rules):
     """What was asked for. The same on every member, and never changed."""
 
     id: str
     name: str | None
+    role: str  # job, task (its command is shell text), or setup (its command is the script and its `when` files)
+    task: str | None
     project: str
     owner: str
     submitted: float
@@ -29,6 +43,7 @@ class Spec(Rules):
     git: dict[str, object] | None
     command: list[str]
     env: dict[str, str]
+    secrets: list[str]  # their names
     size: int  # how many members hold a rank
     workdir: str
     subdir: str
@@ -37,8 +52,14 @@ class Spec(Rules):
     torch_env: bool
     literal: bool
     isolate: bool
+    folder: str  # names the isolated copy, which the tasks of one command share
     shared: list[str]
-    from_job: str | None
+    from_job: str | None  # that job's `folder`
+    gpus: int
+    gpus_optional: bool  # a node that has fewer gives what it has
+    waits: bool  # for its needs or for GPUs, held by the agents
+    needs: list[Need]
+    terminal: list[int] | None  # rows and columns, if the first node has one
     log_limit: int
     linked: bool  # whether the members can reach each other; if not, each supervisor stands alone
     loopback: bool  # whether they all share one
@@ -55,6 +76,8 @@ class Seat(TypedDict):
     base_env: dict[str, str] | None  # None: the login shell's
     address: str | None
     slots: int | None
+    secrets: dict[str, str]
+    devices: list[int] | None  # the GPUs claimed for it
 
 
 class Stack(TypedDict):
@@ -113,6 +136,8 @@ class State(TypedDict):
 
     node: str
     plan: Plan
+    queued: bool  # then `supervisor` and `socket` are those of the agent that holds it
+    waited: float  # seconds in the queue, before `started`
     over: bool  # no process is left here, and this record is final
     outcome: Outcome | None
     outcome_time: float | None

@@ -16,6 +16,7 @@ from .log import LogWriter
 from .model import Outcome, Plan, Seat, Spec, Stack, Verdict, fault, outcome
 
 _ON_END_TIMEOUT = 60.0
+_FOR_OTHERS_STACKS = 1.5  # ending our workers breaks the collective that a slower node's are stuck in
 
 
 class Runner:
@@ -29,7 +30,8 @@ class Runner:
 
     def open(self, number: int) -> Attempt:
         log = LogWriter(self._folder.attempt(number), self._spec["log_limit"], self.log_sizes.get(str(number), 0))
-        return Attempt(log, self.marker)
+        has_terminal = self._seat["name"] == self._spec["members"][0]
+        return Attempt(log, self.marker, self._seat["secrets"].values(), self._spec["terminal"] if has_terminal else None)
 
     def run(
         self, attempt: Attempt, plan: Plan, grace: Callable[[], float], report: Callable[[Outcome, float], None]
@@ -40,7 +42,9 @@ class Runner:
             report(failure, time.monotonic())
         elif reason := attempt.wait():
             halted, halted_at = attempt.halted_outcome(reason), time.monotonic()
-            halted["stacks"] = self.stacks() if reason == "stall" else []
+            if reason == "stall":
+                halted["stacks"] = self.stacks()
+                time.sleep(_FOR_OTHERS_STACKS)
         else:
             report(*attempt.own_outcome(self._spec["grace"]))
         self._close(attempt, plan["attempt"], grace)

@@ -18,40 +18,36 @@ import time
 from typing import Any, Callable
 
 from .. import network, processes, records
-from ..channel import Channel, in_background, serve_in_order
+from ..channel import Handlers, in_background, serve_all
 from ..peers import Contact
 from ..refusal import Refusal
-from . import keeper
+from . import claims, keeper
 from .attempt import Attempt
 from .council import Council, Phase, Status
-from .folder import JobFolder
+from .folder import JobFolder, first_plan, first_state
 from .mailbox import Mailbox
-from .model import Outcome, Plan, Seat, Spec, State
+from .model import Outcome, Plan, Seat, Spec
 from .runner import Runner
 
 _START_TIMEOUT = 900.0  # for a prepared job that its agent neither starts nor abandons
 
 
-def main(path: str, socket_path: str) -> None:
-    """Standard input is the listening control socket."""
+def main(path: str, socket_path: str, *claim: str) -> None:
+    """Standard input is the listening control socket. `claim` is the descriptors that hold the job's GPUs."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # the job would inherit an ignored signal
     dismiss_keeper = keeper.fork_under_keeper(path)
-    supervisor = Supervisor(JobFolder(path), socket_path)
+    supervisor = Supervisor(JobFolder(path), socket_path, [int(descriptor) for descriptor in claim])
     in_background(supervisor.serve, socket.socket(fileno=0))
     supervisor.run()
     dismiss_keeper()
     os._exit(0)
 
 
-def first_plan(spec: Spec) -> Plan:
-    members, size = spec["members"], spec["size"]
-    return Plan(attempt=0, ranks=members[:size], spares=members[size:], port=spec["master_port"], delay=0, after=None)
-
-
 class Supervisor:
-    def __init__(self, folder: JobFolder, socket_path: str) -> None:
+    def __init__(self, folder: JobFolder, socket_path: str, claim: list[int]) -> None:
         self._folder = folder
+        self._claim = claim
         self._socket_path = socket_path
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -63,16 +59,17 @@ class Supervisor:
     # Requests, each on a thread of its own.
 
     def serve(self, listener: socket.socket) -> None:
-        handlers = {
+        handlers: Handlers = {
             "prepare": self._prepare,
             "start": self._start,
             "abandon": lambda: self._go.put(False),
             "contact": self._contact,
             "stop": self._stop,
             "stacks": lambda: {"stacks": self._runner.stacks()},
+            "type": lambda keys: self._attempt.type(bytes.fromhex(keys)) if self._attempt else None,
+            "resize": lambda size: self._attempt.resize(size) if self._attempt else None,
         }
-        while True:
-            in_background(serve_in_order, Channel(listener.accept()[0]), handlers)
+        serve_all(listener, handlers)
 
     def _prepare(self, spec: Spec, seat: Seat, workspace: str, cwd: str) -> None:
         self._spec, self._me, self._workspace = spec, seat["name"], workspace
@@ -85,7 +82,8 @@ class Supervisor:
     def _contact(self) -> dict[str, Any]:
         return {"contact": self._mailbox.contact if self._mailbox else None}
 
-    def _start(self, contacts: dict[str, Contact]) -> None:
+    def _start(self, contacts: dict[str, Contact], waited: float) -> None:
+        self._waited = waited
         if self._mailbox:
             self._mailbox.contacts = contacts
         self._go.put(True)
@@ -111,20 +109,22 @@ class Supervisor:
             self._supervise()
         else:
             _end_descendants()
-            shutil.rmtree(self._folder.path, ignore_errors=True)
+            if self._folder.state() is None:  # else it was queued, and its agent closes the record
+                shutil.rmtree(self._folder.path, ignore_errors=True)
         records.remove(f"{self._socket_path}.stacks")
         records.remove(self._socket_path)
 
     def _supervise(self) -> None:
         plan = first_plan(self._spec)
-        self._state = self._first_state(plan)
+        self._state = first_state(self._spec, self._me, self._workspace, self._runner.marker, self._socket_path)
+        self._state["waited"] = self._waited
         self._folder.save(self._state)
-        self._recorded.set()
         if not self._spec["linked"]:
             plan = {**plan, "ranks": [self._me], "spares": []}
         self._council = Council(self._spec, self._me, plan, time.monotonic())
         self._offer_port()
         self._turn()
+        self._recorded.set()
         while not (self._state["over"] and self._council.may_leave()):
             self._read_inbox()
             self._turn()
@@ -190,31 +190,13 @@ class Supervisor:
         state["over"], state["ended"] = over, time.time() if over else None
         self._folder.save(state)
 
-    def _first_state(self, plan: Plan) -> State:
-        return State(
-            node=self._me,
-            plan=plan,
-            over=False,
-            outcome=None,
-            outcome_time=None,
-            verdict=None,
-            lost=[],
-            vote=None,
-            started=time.time(),
-            ended=None,
-            log_sizes={},
-            workspace=self._workspace,
-            marker=self._runner.marker,
-            supervisor=(processes.boot_id(), os.getpid(), processes.birth(os.getpid())),
-            socket=self._socket_path,
-        )
-
     # The runner's threads.
 
     def _run_attempt(self, attempt: Attempt, plan: Plan) -> None:
         def report(result: Outcome, when: float) -> None:
             self._inbox.put(lambda: self._council.exited(result, when, time.monotonic()))
 
+        attempt.on_failing = lambda: self._inbox.put(lambda: self._council.failing(time.monotonic()))
         self._runner.run(attempt, plan, lambda: self._council.grace, report)
         self._inbox.put(self._cleared)
 
@@ -227,6 +209,7 @@ class Supervisor:
                 self._runner.run_on_end(script, verdict)
         if not self._runner.log_sizes:
             _end_descendants()
+        claims.release(self._claim)
         self._inbox.put(lambda: self._save(over=True))
 
 

@@ -1,0 +1,94 @@
+"""The agent's hold on supervisors: starting one, and asking it things through its private socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from typing import Any
+
+from .. import processes
+from ..bridge import listen_privately
+from ..channel import Channel, in_background
+from ..places import Places, agent_command
+from ..refusal import Refusal
+from ..sync.workspace import Workspace
+from . import keeper, setup
+from .claims import Claim
+from .folder import JobFolder, is_supervised
+from .model import Seat, Spec, State
+
+_children: set[subprocess.Popen[bytes]] = set()
+_recoveries: dict[str, threading.Thread] = {}
+_lock = threading.Lock()
+
+
+def has_supervisors() -> bool:
+    return bool(_children)
+
+
+def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None:
+    """Leave a supervisor waiting for `start`, and hand the claim over to it."""
+    path = places.socket(spec["id"])
+    held = claim.descriptors if claim else []
+    argv = agent_command("jobs.supervisor", JobFolder.of(places, spec["id"]).path, path, *map(str, held))
+    try:
+        with listen_privately(path) as listener:
+            child = subprocess.Popen(argv, stdin=listener.fileno(), pass_fds=held, start_new_session=True)
+    finally:
+        if claim:
+            claim.close()
+    _children.add(child)
+    in_background(lambda: (child.wait(), _children.discard(child)))
+    workspace = Workspace(places.resolve(spec["workdir"]))
+    seat = {**seat, "devices": claim.devices if claim else None}
+    try:
+        ask(path, "prepare", spec=spec, seat=seat, workspace=workspace.root, cwd=workspace.folder_of(spec["folder"]))
+    except Refusal as refusal:
+        if refusal.code == "activate":  # what it activates may have been deleted
+            setup.forget(workspace)
+        abandon(places, spec["id"])
+        raise
+
+
+def abandon(places: Places, job: str) -> None:
+    with contextlib.suppress(Refusal):
+        ask(places.socket(job), "abandon")
+
+
+def ask(path: str, op: str, timeout: float | None = None, **args: Any) -> dict[str, Any]:
+    try:
+        with contextlib.closing(Channel.to_path(path, timeout)) as channel:
+            return channel.call(op, **args).header
+    except OSError as error:
+        raise Refusal(f"the job's supervisor does not answer ({error})", "See agent.log on the node.") from None
+
+
+def stop(job: str, state: State, reason: str, grace: float | None, lost: list[str]) -> None:
+    if state["over"]:
+        return
+    try:
+        if state["queued"]:
+            ask(state["socket"], "dequeue", timeout=10, job=job, grace=grace)
+        else:
+            ask(state["socket"], "stop", timeout=10, reason=reason, grace=grace, lost=lost)
+    except Refusal:
+        time.sleep(0.5)  # one that has just finished removes its socket, and then exits
+        if not state["queued"] and not os.path.exists(state["socket"]) and is_supervised(state):
+            processes.send(state["supervisor"][1], signal.SIGKILL)  # /tmp was cleaned; its keeper ends the job
+
+
+def current_state(folder: JobFolder) -> State | None:
+    """The state, after closing the record of a job whose supervisor has died."""
+    state = folder.state()
+    if state is None or state["over"] or is_supervised(state):
+        return state
+    with _lock:
+        if folder.path not in _recoveries or not _recoveries[folder.path].is_alive():
+            _recoveries[folder.path] = in_background(keeper.recover, folder)
+        recovery = _recoveries[folder.path]
+    recovery.join(1.0)  # orphans that use their grace keep the job "running" until they are gone
+    return folder.state()

@@ -1,0 +1,79 @@
+"""The jobs that wait on this node, and the doors through which peers and controllers reach them."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable
+
+from .. import peers
+from ..bridge import listen_privately
+from ..channel import Handlers, in_background, serve_all
+from ..places import AGENT_ROOT, Places
+from ..refusal import Refusal
+from . import control
+from .folder import JobFolder
+from .gpu_queue import GpuQueue
+from .model import Verdict
+from .waiting import Surroundings, WaitingJob
+
+_NOTICES_STAY = 120.0  # for members that are slower to read them
+
+
+class WaitingRoom:
+    def __init__(self, places: Places, credentials: Callable[[str], peers.Credentials]) -> None:
+        self.queue = GpuQueue()
+        self.jobs: dict[str, WaitingJob] = {}
+        self._places = places
+        self._credentials = credentials
+        self._lock = threading.Lock()
+        self._listeners: dict[tuple[object, ...], peers.Listener] = {}
+        self._socket_path: str | None = None
+
+    def is_empty(self) -> bool:
+        return not any(job.is_waiting for job in list(self.jobs.values()))
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self._places, self.queue, self._open_socket(), self._credentials, self._ending, self._dismiss)
+
+    def contact(self, pem: str, ports: list[int] | None, loopback: bool) -> peers.Contact:
+        key = (pem, tuple(ports or ()), loopback)
+        with self._lock:
+            if key not in self._listeners:
+                handlers: Handlers = {"notice": self._notice, "ending": self._ending, "call_off": self._call_off}
+                name = f"queue/{self._places.node}"
+                self._listeners[key] = peers.Listener(name, self._credentials(pem), handlers, ports, loopback)
+        return self._listeners[key].contact()
+
+    def _open_socket(self) -> str:
+        """A waiting job's record names this socket, so that an agent of any version can pass a stop on to it."""
+        with self._lock:
+            if self._socket_path is None:
+                self._socket_path = self._places.socket(f"{AGENT_ROOT} queue")
+                in_background(serve_all, listen_privately(self._socket_path), {"dequeue": self._dequeue})
+            return self._socket_path
+
+    def _dequeue(self, job: str, grace: float | None) -> None:
+        self._job(job).stop(grace)
+
+    def _notice(self, job: str, key: str) -> dict[str, Any]:
+        return self._job(job).notice(key)
+
+    def _call_off(self, job: str, reason: Verdict) -> None:
+        self._job(job).call_off(reason)
+
+    def _ending(self, job: str) -> dict[str, Any]:
+        """How a job ended, or None if it has not."""
+        state = control.current_state(JobFolder.of(self._places, job))
+        if state is None or (state["over"] and state["verdict"] is None):
+            raise Refusal(f"{self._places.node} has lost job {job}, which this one needs")
+        return {"verdict": state["verdict"] if state["over"] else None}
+
+    def _dismiss(self, job: str) -> None:
+        timer = threading.Timer(_NOTICES_STAY, self.jobs.pop, (job, None))
+        timer.daemon = True
+        timer.start()
+
+    def _job(self, job: str) -> WaitingJob:
+        if job not in self.jobs:
+            raise Refusal("its agent no longer holds the job, or its secrets")
+        return self.jobs[job]

@@ -1,0 +1,83 @@
+"""The keys that say what runs: `env`, `secrets`, `setup` and `tasks`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from spin.config import scalars
+from spin.config.model import Setup, Task
+from spin.config.value import Value
+
+
+def read_env(value: Value) -> dict[str, str]:
+    env = {}
+    for name, setting in value.mapping().items():
+        Value(name, setting.file, setting.key_line).parse(scalars.check_env_name)
+        if setting.content is None:  # most often the tail of `{A: x,y}`
+            raise setting.key_error(f"{name} has no value", 'Quote a value that holds a comma; write "" for none.')
+        env[name] = setting.text()
+    return env
+
+
+def read_secret_names(value: Value) -> tuple[str, ...]:
+    if isinstance(value.content, dict):
+        raise value.error("secrets are listed by name alone", "Their values belong in your environment, or in .env.")
+    for item in value.items():
+        item.parse(scalars.check_env_name)
+    return tuple(dict.fromkeys(item.text() for item in value.items()))
+
+
+def read_setup(value: Value) -> Setup | None:
+    """Left empty in a set, it switches the top-level one off."""
+    if not value.content:
+        return None
+    fields = _with_run(value, ["run", "when"])
+    when = fields["when"].items() if "when" in fields else []
+    return Setup(fields["run"].text(), tuple(item.parse(scalars.parse_project_path) for item in when))
+
+
+def read_tasks(value: Value) -> dict[str, Task]:
+    tasks = {}
+    for name, definition in value.mapping().items():
+        Value(name, definition.file, definition.key_line).parse(lambda text: scalars.check_name(text, "task"))
+        fields = _with_run(definition, list(_TASK_KEYS))
+        if "gpus" in fields and "max_gpus" in fields:
+            raise fields["max_gpus"].key_error(f"task {name!r} has both `gpus` and `max_gpus`", "Keep one of the two.")
+        tasks[name] = Task(**{key: _TASK_KEYS[key](field) for key, field in fields.items()})
+    return tasks
+
+
+def _with_run(value: Value, known: list[str]) -> dict[str, Value]:
+    """Plain text is short for `{run: text}`."""
+    fields = {"run": value} if isinstance(value.content, str) else value.mapping(known)
+    if "run" not in fields or not fields["run"].text().strip():
+        raise value.key_error("there is nothing to run", "Add `run:` with a command.")
+    return fields
+
+
+def _count(value: Value) -> int:
+    text = value.text()
+    if not (text.isascii() and text.isdigit() and len(text) < 7):
+        raise value.error(f"{text!r} is not a count", "Give a whole number, 0 or more.")
+    return int(text)
+
+
+def _limit(value: Value) -> float:
+    if (seconds := value.parse(scalars.parse_duration)) <= 0:
+        raise value.error("a timeout must be longer than 0", "Leave it out for no limit.")
+    return seconds
+
+
+_TASK_KEYS: dict[str, Callable[[Value], Any]] = {
+    "run": Value.text,
+    "nodes": lambda value: ",".join(item.text() for item in value.items()) or None,
+    "needs": lambda value: tuple(item.text() for item in value.items()),
+    "gpus": _count,
+    "max_gpus": _count,
+    "timeout": _limit,
+    "restarts": _count,
+    "env": read_env,
+    "secrets": read_secret_names,
+    "optional_secrets": read_secret_names,
+}

@@ -1,0 +1,22 @@
+"""Which commit a job was started from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+def git_state(root: Path) -> dict[str, object] | None:
+    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+        return None
+    import subprocess
+
+    argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        output = subprocess.run(argv, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=5).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    lines = output.decode(errors="replace").splitlines()
+    headers = dict(line[2:].partition(" ")[::2] for line in lines if line.startswith("# "))
+    if headers.get("branch.oid", "(initial)") == "(initial)":
+        return None
+    return {"commit": headers["branch.oid"], "branch": headers["branch.head"], "dirty": len(lines) > len(headers)}

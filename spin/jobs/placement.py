@@ -1,0 +1,38 @@
+"""Which nodes a job goes to."""
+
+from __future__ import annotations
+
+import re
+
+from spin.config import Node, select_nodes
+from spin.errors import SpinError, UsageError, combine
+from spin.target import Target
+from spin.transport.fleet import each
+
+
+def place(target: Target, choice: str, gpus: int) -> tuple[Node, ...]:
+    """`choice` is "all", "any[:N]", or names and positions. `gpus` is how many each node must have."""
+    if match := re.fullmatch(r"any(?::(\d{1,6}))?", choice):
+        return _least_busy(target, int(match[1] or 1), gpus)
+    return select_nodes(target.config, None if choice == "all" else choice)
+
+
+def _least_busy(target: Target, count: int, gpus: int) -> tuple[Node, ...]:
+    nodes, fleet = target.config.nodes, target.fleet
+    if not 0 < count <= len(nodes):
+        raise UsageError(f"any:{count} does not fit {target.config.name}", f"Ask for 1 to {len(nodes)} nodes.")
+    loads = each(nodes, lambda node: fleet.call(node, "load", base_env=fleet.transport.base_env(node), of_gpus=gpus > 0))
+    fitting = {node: load for node, load in loads.values.items() if load["gpus"] >= gpus}
+    if len(fitting) < count:
+        wanted = f"{count} node{'s' * (count > 1)}" + (f" with {gpus} GPUs" if gpus else "")
+        shortage = SpinError(f"the job asks for {wanted}, and there are {len(fitting)}", "Ask for less.")
+        raise combine([shortage, *loads.errors.values()])
+    for node, error in loads.errors.items():
+        target.reporter.warn(f"{node.name} is passed over: {error.cause}")
+
+    def busyness(node: Node) -> tuple[float, int]:
+        load = fitting[node]
+        return (load["gpus_wanted"] + gpus) / (load["gpus"] or 1), load["jobs"]
+
+    chosen = sorted(fitting, key=busyness)[:count]
+    return tuple(node for node in nodes if node in chosen)

@@ -1,0 +1,177 @@
+"""From what the user asked for to started jobs: one command, or a chain of tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from spin.config import Node, Task, fold_names
+from spin.errors import UsageError
+from spin.jobs import secrets, tasks
+from spin.jobs.catalog import Catalog
+from spin.jobs.job import Job
+from spin.jobs.launch import as_start_errors, launch
+from spin.jobs.options import RunOptions
+from spin.jobs.placement import place
+from spin.sync.push import Pusher
+from spin.target import Target
+from spin.values import Duration, NodeChoice, seconds, selector
+from spin_agent.jobs.model import Spec
+
+
+class RunSettings(TypedDict, total=False):
+    """The options of `run` and `task`, named after their flags."""
+
+    nodes: NodeChoice  # also "all" and "any[:N]"; by default the first node
+    name: str | None
+    push: bool
+    env: Mapping[str, str] | None
+    secrets: Sequence[str]
+    timeout: Duration | None
+    grace: Duration | None
+    keep_going: bool
+    torch_env: bool
+    literal: bool
+    isolate: bool
+    from_job: str | None
+    restarts: int | None
+    stall_timeout: Duration | None
+    gpus: int | None
+    queue: bool
+    force: bool
+    terminal: tuple[int, int] | None  # rows and columns
+
+
+class Submission:
+    def __init__(self, target: Target, pusher: Pusher, settings: RunSettings) -> None:
+        if unknown := settings.keys() - RunSettings.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self._target, self._pusher, self._settings = target, pusher, settings
+        self._places: dict[str, tuple[Node, ...]] = {}  # `any` means the same nodes all through one command
+        self._pushed: str | None = None
+
+    def run(self, command: Sequence[str]) -> Job:
+        options = self._options(command, Task(""))
+        if options.waits and not options.gpus:
+            raise UsageError("--queue waits for GPUs, and this job asks for none", "Add --gpus N.")
+        with as_start_errors():
+            ranks = self._nodes(None, options)
+            self._announce_and_push([(ranks, options)])
+            return Job(self._target, self._launch(ranks, options, first=True))
+
+    def run_tasks(self, names: Sequence[str], arguments: Sequence[str], rerun: bool) -> list[Job]:
+        """Start the named tasks, and the needs that they lack. Those that must wait are held by the nodes."""
+        defined = self._target.config.tasks
+        order = tasks.in_order(self._target.config, names)
+        if arguments and len(set(names)) > 1:
+            raise UsageError("arguments go to one task, and several are named", "Run them one by one.")
+        with as_start_errors():
+            steps: dict[str, tuple[Sequence[Node], RunOptions]] = {}
+            awaited: dict[str, list[Spec]] = {}
+            for name in reversed(order):  # dependents first: a need with no nodes of its own runs on theirs
+                task, needed_by = defined[name], [other for other in steps if name in defined[other].needs]
+                if name not in names and not needed_by:
+                    continue
+                theirs = ",".join(node.name for other in needed_by for node in steps[other][0])
+                ranks = self._nodes(task.nodes or theirs or None, self._options(["sh"], task, resolved=False))
+                earlier = None if rerun or name in names else tasks.earlier_runs(self._catalog, name, task, ranks)
+                if earlier is None:
+                    command = tasks.command_of(name, task, arguments if name in names else [])
+                    steps[name] = (ranks, self._options(command, task, name, is_need=name not in names))
+                else:
+                    awaited[name] = earlier
+                    state = f"is under way as job {earlier[0]['id']}" if earlier else "has succeeded before"
+                    self._target.reporter.note(f"{name} {state} on {fold_names(node.name for node in ranks)}")
+            return self._start_chain({name: steps[name] for name in order if name in steps}, awaited)
+
+    def _start_chain(
+        self, steps: dict[str, tuple[Sequence[Node], RunOptions]], awaited: dict[str, list[Spec]]
+    ) -> list[Job]:
+        if len(steps) > 1 and self._settings.get("terminal"):
+            raise UsageError(f"-it is for one task, and these would run: {', '.join(steps)}", "Run its needs first.")
+        self._announce_and_push(list(steps.values()))
+        isolate = any(options.isolate for _, options in steps.values())
+        folder = os.urandom(4).hex() if len(steps) > 1 else None
+        started: list[Spec] = []
+        try:
+            for name, (ranks, options) in steps.items():
+                needs = [spec for need in self._target.config.tasks[name].needs for spec in awaited[need]]
+                # Tasks of one command take turns at the GPUs.
+                waits = options.gpus > 0 and (options.waits or any(spec["gpus"] for spec in started))
+                options = dataclasses.replace(options, isolate=isolate, folder=folder, needs=needs, waits=waits)
+                started.append(self._launch(ranks, options, first=not started))
+                awaited[name] = started[-1:]
+        except BaseException:
+            for spec in reversed(started):
+                Job(self._target, spec).stop()
+            raise
+        return [Job(self._target, spec) for spec in started]
+
+    def _options(
+        self, command: Sequence[str], task: Task, name: str | None = None, is_need: bool = False, resolved: bool = True
+    ) -> RunOptions:
+        """Flags win over a task's own keys, but only for the tasks that were named."""
+        given = self._settings
+        own: RunSettings = {} if is_need else given
+        gpus, restarts, timeout = own.get("gpus"), own.get("restarts"), seconds(own.get("timeout"))
+        restarts = task.restarts if restarts is None else restarts
+        required = [*self._target.config.secrets, *task.secrets, *given.get("secrets", ())]
+        grace = seconds(given.get("grace"))
+        return RunOptions(
+            command=command,
+            name=own.get("name") or name,
+            role="task" if name else "job",
+            task=name,
+            env={**task.env, **(given.get("env") or {})},
+            secrets=secrets.resolve(self._target.project.root, required, task.optional_secrets) if resolved else {},
+            timeout=task.timeout if timeout is None else timeout,
+            grace=RunOptions.grace if grace is None else grace,
+            keep_going=own.get("keep_going", False),
+            torch_env=given.get("torch_env", True),
+            literal=given.get("literal", False),
+            isolate=bool(given.get("isolate") or given.get("queue") or given.get("from_job") or restarts),
+            from_job=self._earlier["folder"] if self._earlier else None,
+            restarts=restarts,
+            stall_timeout=seconds(own.get("stall_timeout")),
+            gpus=task.gpus or task.max_gpus if gpus is None else gpus,
+            gpus_optional=gpus is None and task.max_gpus > 0,
+            waits=given.get("queue", False),
+            force=given.get("force", False),
+            terminal=own.get("terminal"),
+        )
+
+    def _nodes(self, default: str | None, options: RunOptions) -> Sequence[Node]:
+        choice = selector(self._settings.get("nodes"))
+        if choice is None and self._earlier:  # in their order there, which a spare may have changed
+            return [place(self._target, node.name, 0)[0] for node in self._catalog.find(self._earlier["id"]).nodes]
+        choice = (default or "0") if choice is None else choice
+        if choice not in self._places:
+            self._places[choice] = place(self._target, choice, 0 if options.gpus_optional else options.gpus)
+        return self._places[choice]
+
+    def _announce_and_push(self, steps: Sequence[tuple[Sequence[Node], RunOptions]]) -> None:
+        members = list(dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options))))
+        if names := dict.fromkeys(name for _, options in steps for name in options.secrets):
+            where = fold_names(node.name for node in members)
+            self._target.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")
+        if self._settings.get("push"):
+            self._pushed = self._pusher.push(members).snapshot
+
+    def _launch(self, ranks: Sequence[Node], options: RunOptions, first: bool) -> Spec:
+        local_snapshot = self._pusher.current_snapshot if first and not self._pushed else None
+        return launch(self._target, ranks, self._spares(ranks, options), options, local_snapshot)
+
+    def _spares(self, ranks: Sequence[Node], options: RunOptions) -> list[Node]:
+        return [node for node in self._target.config.spares if options.restarts and node not in ranks]
+
+    @functools.cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self._target)
+
+    @functools.cached_property
+    def _earlier(self) -> Spec | None:
+        reference = self._settings.get("from_job")
+        return self._catalog.specs[self._catalog.find(reference).id] if reference else None
