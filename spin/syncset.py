@@ -209,7 +209,12 @@ class SyncSet:
         return execute(self._target, self._select(nodes), command, env or {})
 
     def shell(
-        self, node: str | int | None = None, *, job: str | None = None, size: tuple[int, int] = (24, 80), kind: str = "dumb"
+        self,
+        node: str | int | None = None,
+        *,
+        job: str | None = None,
+        size: tuple[int, int] = (24, 80),
+        kind: str = "dumb",
     ) -> Terminal:
         """Open an activated shell in a workspace. `size` is rows and columns, and `kind` is its TERM."""
         from spin.jobs.terminal import ShellTerminal

@@ -77,7 +77,11 @@ def activate(script: str | None, env: Mapping[str, str], workspace: str, cwd: st
     shell, output = _capture(argv, env, workspace, _ACTIVATE_TIMEOUT)
     if shell is None:
         last_lines = " / ".join(output.strip().splitlines()[-3:]) or "it printed nothing"
-        raise Refusal(f"`activate` failed: {last_lines}", "Mend it in spin.yaml. If it needs `setup:`, `spinctl run` runs that first.", "activate")
+        raise Refusal(
+            f"`activate` failed: {last_lines}",
+            "Mend it in spin.yaml. If it needs `setup:`, `spinctl run` runs that first.",
+            "activate",
+        )
     return shell._replace(cwd=cwd) if os.path.samefile(shell.cwd, workspace) else shell
 
 

@@ -23,7 +23,9 @@ def resize(terminal: int, size: Sequence[int]) -> None:
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
 
 
-def start_on(terminal: int, argv: Sequence[str], env: Mapping[str, str], cwd: str, program: str) -> subprocess.Popen[bytes]:
+def start_on(
+    terminal: int, argv: Sequence[str], env: Mapping[str, str], cwd: str, program: str
+) -> subprocess.Popen[bytes]:
     """Start a program with this as its controlling terminal, so that Ctrl-C and job control work."""
     return subprocess.Popen(
         argv,
@@ -34,7 +36,9 @@ def start_on(terminal: int, argv: Sequence[str], env: Mapping[str, str], cwd: st
         stdout=terminal,
         stderr=terminal,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),  # one system call: it takes no lock of another thread's
+        preexec_fn=lambda: fcntl.ioctl(
+            0, termios.TIOCSCTTY, 0
+        ),  # one system call: it takes no lock of another thread's
     )
 
 

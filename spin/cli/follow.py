@@ -91,7 +91,9 @@ class _Interrupter:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             while True:
-                os.write(2, b"\ndetach or stop? [D/s] ")  # not through sys.stderr, which the signal may have interrupted
+                os.write(
+                    2, b"\ndetach or stop? [D/s] "
+                )  # not through sys.stderr, which the signal may have interrupted
                 answer = os.read(0, 1024).strip().lower()
                 if b"detach".startswith(answer) or b"stop".startswith(answer):
                     return b"detach".startswith(answer)

@@ -9,7 +9,15 @@ import click
 
 from spin.cli import terminal
 from spin.cli.follow import follow
-from spin.cli.options import command, command_argument, env_option, json_option, open_set, parse_assignments, set_argument
+from spin.cli.options import (
+    command,
+    command_argument,
+    env_option,
+    json_option,
+    open_set,
+    parse_assignments,
+    set_argument,
+)
 from spin.cli.output import print_json, print_table
 from spin.config import fold_names
 from spin.errors import UsageError
@@ -119,7 +127,9 @@ def task(set_name: str, names: tuple[str, ...], arguments: list[str], rerun: boo
         if as_json:
             print_json({"tasks": [{"name": name, **vars(one)} for name, one in defined.items()]})
         else:
-            rows = [(name, one.nodes or "-", ",".join(one.needs) or "-", one.run.strip()) for name, one in defined.items()]
+            rows = [
+                (name, one.nodes or "-", ",".join(one.needs) or "-", one.run.strip()) for name, one in defined.items()
+            ]
             print_table(["TASK", "NODES", "NEEDS", "RUN"], rows)
         return 0
     if as_json and not flags["detach"]:

@@ -34,7 +34,9 @@ def execute(target: Target, nodes: Sequence[Node], command: Sequence[str], env: 
     def run(node: Node) -> NodeOutput:
         try:
             # Straight on the link: a command that may have run is never sent again.
-            header, output = target.fleet.link(node).send("exec", argv=command, setting=target.setting(node, env)).result()
+            header, output = (
+                target.fleet.link(node).send("exec", argv=command, setting=target.setting(node, env)).result()
+            )
         except SpinError as error:
             missing = isinstance(error, Refused) and error.code == "127"
             return NodeOutput(node.name, 127 if missing else 1, b"", b"", error.explanation)

@@ -137,7 +137,9 @@ class Job:
 
         if not self._spec["terminal"]:
             raise UsageError(f"job {self.id} has no terminal", "Start it with -it.")
-        return JobTerminal(self._target.fleet, self._nodes[0], self.id, self.log_blocks(follow=True, raw=True), self.wait)
+        return JobTerminal(
+            self._target.fleet, self._nodes[0], self.id, self.log_blocks(follow=True, raw=True), self.wait
+        )
 
     def stacks(self) -> Stacks:
         answers = self._target.fleet.call_each(self._nodes, "stacks", job=self.id)

@@ -111,13 +111,19 @@ class _Launch:
             torch_env=False,
             literal=True,
         )
-        info = Job(self._target, _Launch(self._target, due, [], options).run_alone(snapshot)).see_through(reporter.output)
+        info = Job(self._target, _Launch(self._target, due, [], options).run_alone(snapshot)).see_through(
+            reporter.output
+        )
         for failed in (node for node in info.nodes if node.state != "succeeded"):
-            why = info.cause.message if info.cause and info.cause.node == failed.name else f"exit code {failed.exit_code}"
+            why = (
+                info.cause.message if info.cause and info.cause.node == failed.name else f"exit code {failed.exit_code}"
+            )
             if spare := next((node for node in self._spares if node.name == failed.name), None):
                 self._drop(spare, f"`setup` failed: {why}")
             else:
-                next_step = f"The job was not started. `spinctl logs {self._target.config.name} {info.id}` has the output."
+                next_step = (
+                    f"The job was not started. `spinctl logs {self._target.config.name} {info.id}` has the output."
+                )
                 raise SpinError(f"`setup` failed: {why}", next_step, nodes=[failed.name])
         return True
 

@@ -21,7 +21,9 @@ def _least_busy(target: Target, count: int, gpus: int) -> tuple[Node, ...]:
     nodes, fleet = target.config.nodes, target.fleet
     if not 0 < count <= len(nodes):
         raise UsageError(f"any:{count} does not fit {target.config.name}", f"Ask for 1 to {len(nodes)} nodes.")
-    loads = each(nodes, lambda node: fleet.call(node, "load", base_env=fleet.transport.base_env(node), of_gpus=gpus > 0))
+    loads = each(
+        nodes, lambda node: fleet.call(node, "load", base_env=fleet.transport.base_env(node), of_gpus=gpus > 0)
+    )
     fitting = {node: load for node, load in loads.values.items() if load["gpus"] >= gpus}
     if len(fitting) < count:
         wanted = f"{count} node{'s' * (count > 1)}" + (f" with {gpus} GPUs" if gpus else "")

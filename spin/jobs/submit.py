@@ -153,7 +153,9 @@ class Submission:
         return self._places[choice]
 
     def _announce_and_push(self, steps: Sequence[tuple[Sequence[Node], RunOptions]]) -> None:
-        members = list(dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options))))
+        members = list(
+            dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options)))
+        )
         if names := dict.fromkeys(name for _, options in steps for name in options.secrets):
             where = fold_names(node.name for node in members)
             self._target.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")

@@ -45,7 +45,12 @@ def earlier_runs(catalog: Catalog, name: str, task: Task, nodes: Sequence[Node])
     unfinished = []
     for job in catalog.jobs:  # newest first
         covered = remaining.intersection(node.name for node in job.nodes)
-        if job.task == name and covered and job.command[2] in scripts and job.state in ("succeeded", "running", "queued"):
+        if (
+            job.task == name
+            and covered
+            and job.command[2] in scripts
+            and job.state in ("succeeded", "running", "queued")
+        ):
             remaining -= covered
             unfinished += [] if job.is_over else [catalog.specs[job.id]]
     return None if remaining else unfinished

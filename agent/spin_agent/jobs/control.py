@@ -42,7 +42,7 @@ def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None
         if claim:
             claim.close()
     _children.add(child)
-    in_background(lambda: (child.wait(), _children.discard(child)))
+    in_background(_collect, child)
     workspace = Workspace(places.resolve(spec["workdir"]))
     seat = {**seat, "devices": claim.devices if claim else None}
     try:
@@ -52,6 +52,11 @@ def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None
             setup.forget(workspace)
         abandon(places, spec["id"])
         raise
+
+
+def _collect(child: subprocess.Popen[bytes]) -> None:
+    child.wait()
+    _children.discard(child)
 
 
 def abandon(places: Places, job: str) -> None:

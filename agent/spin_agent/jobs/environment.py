@@ -53,7 +53,11 @@ def build(spec: Spec, seat: Seat, plan: Plan, folder: str, marker: str, stacks_f
     activated = shell.activate(spec["activate"], {**base, **own}, folder, cwd)
     env = {**activated.env, "PWD": activated.cwd, **spec["env"], **seat["secrets"]}
     env.update({processes.MARKER: marker, stacks.VARIABLE: stacks_file})
-    search_path = [stacks.HOOK_FOLDER, folder if spec["isolate"] else "", env.get("PYTHONPATH", "")]  # the hook steps aside
+    search_path = [
+        stacks.HOOK_FOLDER,
+        folder if spec["isolate"] else "",
+        env.get("PYTHONPATH", ""),
+    ]  # the hook steps aside
     env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     argv = (
         spec["command"] if spec["literal"] else [substitute(argument, {**own, **env}) for argument in spec["command"]]

@@ -49,7 +49,9 @@ class GpuQueue:
                 return claim
             facts = [f"GPU {index} is held by {user}" for index, user in sorted(users.items())]
             facts += [f"{other.holder} waits for {other.count}" for other in self._tickets[:3]]
-        raise Refusal(f"it cannot spare {ticket.count} of its GPUs: {'; '.join(facts)}", "Add --queue to wait for them.")
+        raise Refusal(
+            f"it cannot spare {ticket.count} of its GPUs: {'; '.join(facts)}", "Add --queue to wait for them."
+        )
 
     def demand(self, env: Mapping[str, str]) -> tuple[int, int]:
         """How many GPUs are busy or waited for, and how many there are."""

@@ -14,7 +14,9 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         values = {os.fsencode(secret) for secret in secrets if secret}
         # A terminal or a logger alters the line ends of a key file, so its lines count by themselves too.
-        values.update([line.strip() for value in values for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE])
+        values.update(
+            [line.strip() for value in values for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE]
+        )
         self._values = sorted(values, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._values)))
         self._held = b""

@@ -31,7 +31,9 @@ class Runner:
     def open(self, number: int) -> Attempt:
         log = LogWriter(self._folder.attempt(number), self._spec["log_limit"], self.log_sizes.get(str(number), 0))
         has_terminal = self._seat["name"] == self._spec["members"][0]
-        return Attempt(log, self.marker, self._seat["secrets"].values(), self._spec["terminal"] if has_terminal else None)
+        return Attempt(
+            log, self.marker, self._seat["secrets"].values(), self._spec["terminal"] if has_terminal else None
+        )
 
     def run(
         self, attempt: Attempt, plan: Plan, grace: Callable[[], float], report: Callable[[Outcome, float], None]

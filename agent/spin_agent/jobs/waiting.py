@@ -175,11 +175,11 @@ class WaitingJob:
             raise CalledOff(self._verdict("stopped", ended["exit_code"], cause))
 
     def _verdict_of(self, need: Need) -> Verdict | None:
-        ended: Verdict | None
-        if self._me in need["members"] or need["contact"] is None:
-            ended = self._room.ending(need["id"])["verdict"]
+        if self._me in need["members"]:
+            reply = self._room.ending(need["id"])
         else:
-            ended = self._ask(need["contact"], need["members"][0], "ending", job=need["id"])["verdict"]
+            reply = self._ask(need["contact"], need["members"][0], "ending", job=need["id"])
+        ended: Verdict | None = reply["verdict"]
         return ended
 
     def _await_gpus(self) -> None:

@@ -33,7 +33,9 @@ class WaitingRoom:
         return not any(job.is_waiting for job in list(self.jobs.values()))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self._places, self.queue, self._open_socket(), self._credentials, self._ending, self._dismiss)
+        return Surroundings(
+            self._places, self.queue, self._open_socket(), self._credentials, self._ending, self._dismiss
+        )
 
     def contact(self, pem: str, ports: list[int] | None, loopback: bool) -> peers.Contact:
         key = (pem, tuple(ports or ()), loopback)
