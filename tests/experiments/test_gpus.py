@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+from pathlib import Path
 
 from tests.cluster import wait_until
 from tests.experiments.gpus import FakeGpus, until
@@ -86,7 +88,7 @@ def test_a_crash_frees_its_claims(local_world, gpus):
     holder = hold(local_world, "--gpus", "2")
     local_world.await_log(holder, "0,1")
     [orphan] = local_world.job_processes()
-    follower = local_world.detach("--gpus", "2", "--queue", "--", "sh", "-c", f"! kill -0 {orphan.pid}")
+    follower = local_world.detach("--gpus", "2", "--queue", "--", "sh", "-c", f"! grep -q . /proc/{orphan.pid}/cmdline")
     os.kill(local_world.supervisors()[0].pid, signal.SIGKILL)
     local_world.spin("wait", follower)
 
@@ -99,7 +101,9 @@ def test_a_sweep_fills_all_the_nodes(local_world, gpus, tmp_path):
     assert sorted(job["state"] for job in listed) == ["queued"] * 8 + ["running"] * 4
     assert sorted(job["nodes"][0]["name"] for job in listed) == ["node0"] * 6 + ["node1"] * 6
     (tmp_path / "go").touch()
-    wait_until(lambda: [job["state"] for job in local_world.json("jobs")["jobs"]] == ["succeeded"] * len(jobs), "all", 120)
+    wait_until(
+        lambda: [job["state"] for job in local_world.json("jobs")["jobs"]] == ["succeeded"] * len(jobs), "all", 120
+    )
 
 
 def test_any_takes_the_least_busy_nodes(local_world):
@@ -148,3 +152,11 @@ def test_a_node_that_loses_a_queued_job_fails_it_and_says_so(own_world):
     cause = world.json("wait", job, code=125)["cause"]
     assert (cause["node"], cause["kind"]) == ("node1", "node-lost") and "secrets" in cause["message"]
     world.spin("run", "--gpus", "1", "--", "true")
+
+
+def test_the_documented_sweep_runs(local_world, gpus):
+    sweep = (Path(__file__).parents[2] / "docs/python.md").read_text().partition("```python\n")[2].partition("```")[0]
+    assert len(sweep.strip().splitlines()) <= 10
+    local_world.write({"train.py": "import sys\nprint(f'val_loss={abs(float(sys.argv[2]) - 0.001)}')\n"})
+    output = local_world.program([sys.executable, "-c", sweep]).stdout
+    assert len(output.splitlines()) == 4 and "0.001 succeeded val_loss=0.0" in output.splitlines()

@@ -19,7 +19,11 @@ def test_needs_go_first_unless_they_have_succeeded(world):
     define(
         world,
         prepare={"run": "echo prepare >> trail", "nodes": "all"},
-        train={"run": "echo train $A $B >> trail; printf '%s|'", "needs": ["prepare"], "env": {"A": "task", "B": "task"}},
+        train={
+            "run": "echo train $A $B >> trail; printf '%s|'",
+            "needs": ["prepare"],
+            "env": {"A": "task", "B": "task"},
+        },
     )
     result = world.spin("task", "train", "-e", "B=flag", "--", "a b", "$HOME;", "")
     assert result.stdout == "[node0] [train] a b|$HOME;||\n"
@@ -67,7 +71,9 @@ def test_a_detached_chain_finishes_with_the_controller_cut_off(own_world):
 
 
 def test_a_need_that_is_under_way_is_waited_for(local_world, tmp_path):
-    define(local_world, train=f"{until(tmp_path / 'go')}; echo >> runs", sample={"run": "wc -l < runs", "needs": "train"})
+    define(
+        local_world, train=f"{until(tmp_path / 'go')}; echo >> runs", sample={"run": "wc -l < runs", "needs": "train"}
+    )
     local_world.spin("task", "train", "-d")
     job = local_world.spin("task", "sample", "-d").stdout.strip()
     (tmp_path / "go").touch()

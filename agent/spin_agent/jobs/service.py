@@ -31,6 +31,7 @@ class JobService:
             "type": self._type,
             "resize": self._resize,
             "stop": self._stop,
+            "witness": self._witness,
             "stacks": self._stacks,
             "jobs": self._jobs,
             "running": lambda: {"jobs": running_in(self._places, None)},
@@ -44,6 +45,14 @@ class JobService:
     def _stop(self, job: str, reason: str, grace: float | None, lost: list[str]) -> None:
         if state := JobFolder.of(self._places, job).state():
             control.stop(job, state, reason, grace, lost)
+
+    def _witness(self, job: str) -> None:
+        """The controller saw this half of an even split and not the other, which breaks their tie."""
+        folder, state = JobFolder.of(self._places, job), self._state(job)
+        verdict = state["verdict"]
+        if state["over"] and verdict and 2 * verdict["witnesses"] == len(folder.spec()["members"]):
+            verdict["witnesses"] += 1
+            folder.save(state)
 
     def _type(self, job: str, payload: bytes) -> None:
         control.ask(self._state(job)["socket"], "type", keys=payload.hex())
