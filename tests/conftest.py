@@ -21,6 +21,14 @@ def require(missing):
         pytest.skip(missing)
 
 
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path_factory, monkeypatch):
+    """Spin's code that is called in this process must not touch the user's state."""
+    folder = tmp_path_factory.mktemp("xdg")
+    for name in ("CONFIG", "STATE", "CACHE"):
+        monkeypatch.setenv(f"XDG_{name}_HOME", str(folder / name))
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
     with contextlib.ExitStack() as stack:

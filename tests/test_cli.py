@@ -55,6 +55,7 @@ def test_bad_yaml_is_reported_by_file_and_line_with_a_traceback_only_on_request(
     local_world.write({"spin.yaml": "env: {A: b}\nactivat: true\n"})
     error = local_world.spin("push", code=2).stderr
     assert "spin.yaml:2" in error and "'activate'" in error and "Traceback" not in error
+    assert local_world.spin("push", code=2).stderr == error  # now from the cache
     assert "Traceback" in local_world.spin("push", "--debug", code=2).stderr
 
 
@@ -80,8 +81,7 @@ def test_init_seeds_an_ignore_file_that_means_what_git_meant(tmp_path):
         (["pyproject.toml"], "pip install --editable ."),
     ],
 )
-def test_init_proposes_a_setup_from_what_it_finds(tmp_path, monkeypatch, files, command):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+def test_init_proposes_a_setup_from_what_it_finds(tmp_path, files, command):
     for name in files:
         (tmp_path / name).touch()
     spin.init(tmp_path)
@@ -111,4 +111,12 @@ def test_a_warm_command_imports_nothing_heavy(local_world):
     local_world.spin("push")
     imports = local_world.spin("run", "--push", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "click" in loaded and not loaded & {"torch", "rich", "asyncssh", "cryptography", "watchfiles", "asyncio"}
+    assert "click" in loaded and not loaded & {
+        "torch",
+        "rich",
+        "asyncssh",
+        "cryptography",
+        "watchfiles",
+        "asyncio",
+        "yaml",
+    }

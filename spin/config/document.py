@@ -13,7 +13,6 @@ from typing import Any
 
 import yaml
 
-from spin.config.text import read_text
 from spin.config.value import Value
 from spin.errors import UsageError
 
@@ -30,8 +29,7 @@ _HINTS = (  # (what a line that does not parse looks like, the cure)
 )
 
 
-def read_document(path: Path) -> Value:
-    text = read_text(path)
+def parse_document(path: Path, text: str) -> Value:
     try:
         return _TreeBuilder(path, yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))).document()
     except yaml.MarkedYAMLError as error:

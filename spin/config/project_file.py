@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from spin.config.keys import KEYS, Settings, read_settings
+from spin.config.parsed import read_document
 from spin.config.scalars import check_name
 from spin.config.value import Value
 
@@ -23,8 +24,6 @@ class ProjectFile:
             self._read(folder / FILENAME)
 
     def _read(self, path: Path) -> None:
-        from spin.config.document import read_document
-
         document = read_document(path)
         for key, value in document.mapping().items():
             if key in KEYS and not KEYS[key].top_level:

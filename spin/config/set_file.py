@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from spin import paths
+from spin.config.parsed import read_document
 from spin.config.value import Value
 from spin.errors import UsageError
 
@@ -22,8 +23,6 @@ def names() -> list[str]:
 
 
 def read(name: str) -> Value:
-    from spin.config.document import read_document
-
     document = read_document(path_for(name))
     fields = dict(document.mapping())
     if (version := fields.pop("format", None)) and (found := version.text()) != str(FORMAT):

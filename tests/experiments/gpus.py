@@ -12,11 +12,16 @@ class FakeGpus:
         rows = [f"{index}, {uuid}, NVIDIA H100, 0, 4, 81559\n" for index, uuid in enumerate(self._uuids)]
         (folder / "gpus").write_text("".join(rows))
         self.set_users({})
-        quoted = shlex.quote(str(folder))
         (folder / "nvidia-smi").write_text(
-            f'#!/bin/sh\ncase "$1" in --query-gpu=*) cat {quoted}/gpus;; *) cat {quoted}/apps;; esac\n'
+            '#!/bin/sh\ncase "$1" in --query-gpu=*) cat "${0%/*}/gpus";; *) cat "${0%/*}/apps";; esac\n'
         )
         (folder / "nvidia-smi").chmod(0o755)
+
+    @classmethod
+    def on_node(cls, home, count):
+        """Put it on the PATH of a node's login shell."""
+        (home / ".profile").write_text("PATH=~/bin:$PATH\n")
+        return cls(home / "bin", count)
 
     def set_users(self, pids_by_gpu):
         rows = [f"{self._uuids[index]}, {pid}, 20000\n" for index, pid in pids_by_gpu.items()]

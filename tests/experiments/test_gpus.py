@@ -114,11 +114,7 @@ def test_any_takes_the_least_busy_nodes(local_world):
 
 
 def with_gpus(world):
-    fakes = {node: FakeGpus(world.home(node) / "bin", count=1) for node in world.nodes}
-    for node, fake in fakes.items():
-        script = fake.folder / "nvidia-smi"
-        script.write_text(script.read_text().replace(str(world.home(node)), "~"))
-        (world.home(node) / ".profile").write_text("PATH=~/bin:$PATH\n")
+    fakes = {node: FakeGpus.on_node(world.home(node), count=1) for node in world.nodes}
     world.configure(lost_after="3s")
     world.spin("push")
     return fakes

@@ -1,8 +1,7 @@
 import signal
 
-from tests.transport.terminal import Terminal
-
 from tests.cluster import wait_until
+from tests.transport.terminal import Terminal
 
 DEBUGGED = """\
 import os
