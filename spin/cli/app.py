@@ -55,7 +55,7 @@ def spinctl() -> None:
 
 def run(argv: Sequence[str]) -> int:
     try:
-        with spinctl.make_context("spinctl", list(argv)) as context:
+        with terminal.at_exit, spinctl.make_context("spinctl", list(argv)) as context:
             code = spinctl.invoke(context)
         sys.stdout.flush()
         return code or 0

@@ -15,6 +15,7 @@ from spin.reporter import Reporter
 
 _WORTH_A_BAR = 2_000_000  # bytes; importing rich takes longer than sending less
 _printing = threading.RLock()
+at_exit = contextlib.ExitStack()
 
 
 def plain(text: str) -> str:
@@ -79,6 +80,9 @@ class TerminalReporter(Reporter):
         if not (sys.stdin.isatty() and sys.stderr.isatty()):
             return None
         import getpass
+        import termios
 
         with _printing:
+            # This is not the main thread, so Ctrl-C would end the process with the echo still off.
+            at_exit.callback(termios.tcsetattr, 0, termios.TCSANOW, termios.tcgetattr(0))
             return getpass.getpass(f"{prompt}: ")
