@@ -6,16 +6,16 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from spin.config import Node, fold_names
 from spin.errors import MissingProgram, Refused, SpinError, StartError, UsageError, combine, flatten, name_some
 from spin.jobs.catalog import remember
 from spin.jobs.git import git_state
-from spin.jobs.job import Job
 from spin.jobs.options import RunOptions
 from spin.jobs.rendezvous import Routes, find_routes
+from spin.jobs.setup import set_up
 from spin.target import Target
 from spin.transport.fleet import Results, at_its_address, each, start_each
 from spin_agent.jobs.model import Need, Seat, Spec
@@ -61,14 +61,15 @@ class _Launch:
 
     def run(self, local_snapshot: Callable[[], str | None] | None) -> Spec:
         git = start_each([self._target.project.root], git_state)
-        surveying = start_each(self._members, self._survey)
         local = start_each([local_snapshot] if local_snapshot else [], lambda read: read())
-        surveys = self._dropping_spares(surveying())
+        self._dropping_spares(each(self._members, self._fleet.link))
+        routing = start_each([tuple(self._members)], self._test_routes)  # beside the survey, to save a round trip
+        surveys = self._dropping_spares(each(self._members, self._survey))
         snapshot = self._agree_on_snapshot(surveys)
         port = surveys[self._ranks[0]]["port"]
         if self._set_up(surveys, snapshot):
             port = self._survey(self._ranks[0])["port"]  # the first may have been taken meanwhile
-        spec = self._spec(snapshot, self._find_routes(), port, *git().all().values())
+        spec = self._spec(snapshot, self._settle_routes(routing().values), port, *git().all().values())
         with self._queues_locked():
             self._start(spec, self._prepare(spec))
         if snapshot and any(found != snapshot for found in local().values.values()):
@@ -88,43 +89,18 @@ class _Launch:
         )
 
     def _set_up(self, surveys: dict[Node, dict[str, Any]], snapshot: str | None) -> bool:
-        """Run `setup` where it is due, as a job of its own. Returns whether it was due anywhere."""
-        setup, reporter = self._target.config.setup, self._target.reporter
-        due = [node for node in self._members if surveys[node]["needs_setup"]]
+        """Return whether `setup` was due anywhere."""
+        setup = self._target.config.setup
+        due = {node: surveys[node]["in_use_by"] for node in self._members if surveys[node]["needs_setup"]}
         if not (setup and due):
             return False
         if snapshot is None:
             raise SpinError("`setup` has no project to work on", "Push first, or add --push.")
-        busy = {node.name: surveys[node]["in_use_by"] for node in due if surveys[node]["in_use_by"]}
-        if busy and not self._options.force:
-            jobs = name_some(dict.fromkeys(job for ids in busy.values() for job in ids))
-            cause = f"`setup` is due, and would change the environment under the running job {jobs}"
-            raise SpinError(cause, "Wait for it, stop it, or add --force.", nodes=busy)
-        reporter.note(f"running setup on {fold_names(node.name for node in due)}")
-        options = RunOptions(
-            [setup.run, *setup.when],
-            name="setup",
-            role="setup",
-            secrets=self._options.secrets,
-            grace=5,
-            keep_going=True,
-            torch_env=False,
-            literal=True,
-        )
-        info = Job(self._target, _Launch(self._target, due, [], options).run_alone(snapshot)).see_through(
-            reporter.output
-        )
-        for failed in (node for node in info.nodes if node.state != "succeeded"):
-            why = (
-                info.cause.message if info.cause and info.cause.node == failed.name else f"exit code {failed.exit_code}"
-            )
-            if spare := next((node for node in self._spares if node.name == failed.name), None):
-                self._drop(spare, f"`setup` failed: {why}")
-            else:
-                next_step = (
-                    f"The job was not started. `spinctl logs {self._target.config.name} {info.id}` has the output."
-                )
-                raise SpinError(f"`setup` failed: {why}", next_step, nodes=[failed.name])
+
+        def start(options: RunOptions) -> Spec:
+            return _Launch(self._target, list(due), [], options).run_alone(snapshot)
+
+        self._dropping_spares(Results({}, set_up(self._target, setup, due, self._options, start)))
         return True
 
     def run_alone(self, snapshot: str) -> Spec:
@@ -172,15 +148,16 @@ class _Launch:
                 self._drop(node, "it holds another snapshot")
         return snapshot
 
-    def _find_routes(self) -> Routes:
+    def _test_routes(self, members: Sequence[Node]) -> Routes:
+        return find_routes(self._fleet, members, [members[0], *members[len(self._ranks) :]])
+
+    def _settle_routes(self, tested: Mapping[tuple[Node, ...], Routes]) -> Routes:
         options = self._options
-        if len(self._members) == 1:
-            return Routes({self._ranks[0].name: LOOPBACK}, None, True)
-        routes = find_routes(self._fleet, self._members, [self._ranks[0], *self._spares])
+        routes = tested.get(tuple(self._members)) or self._test_routes(self._members)
         if routes.problem and self._spares:
             for node in list(self._spares):
                 self._drop(node, routes.problem.cause)
-            return self._find_routes()
+            return self._settle_routes({})
         if routes.problem:
             meets = options.torch_env and re.search(_NEEDS_RENDEZVOUS, " ".join(options.command))
             would_hang = meets and not routes.master_reached and not self._ranks[0].address
