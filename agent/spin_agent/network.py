@@ -11,6 +11,7 @@ import struct
 import sys
 from typing import Sequence
 
+from . import processes
 from .refusal import Refusal
 
 LOOPBACK = "127.0.0.1"
@@ -27,6 +28,11 @@ def namespace() -> str:
         return os.readlink("/proc/self/ns/net")
     except OSError:
         return ""
+
+
+def identity() -> str:
+    """Equal for two processes anywhere exactly if they share a loopback."""
+    return f"{processes.boot_id()}/{namespace()}"
 
 
 def interfaces() -> dict[str, str]:
@@ -71,6 +77,11 @@ def source_towards(address: str) -> str | None:
             return str(sock.getsockname()[0])
     except OSError:
         return None
+
+
+def own_address(configured: str | None, master: str) -> str | None:
+    """The address at which this node meets the other ranks."""
+    return configured if configured in interfaces() else source_towards(master)
 
 
 def listen(ports: Sequence[int] | None, loopback: bool) -> socket.socket:

@@ -92,9 +92,7 @@ def _for_torch(spec: Spec, seat: Seat, own: Mapping[str, str]) -> dict[str, str]
     }
     # A stock host's name resolves to 127.0.1.1, which gloo and c10d would announce to the other nodes.
     interfaces = network.interfaces()
-    local = (
-        seat["address"] if seat["address"] in interfaces and not spec["loopback"] else network.source_towards(master)
-    )
+    local = network.own_address(None if spec["loopback"] else seat["address"], master)
     if local in interfaces:
         env["GLOO_SOCKET_IFNAME"] = interfaces[local]
     text = " ".join(spec["command"])
