@@ -5,11 +5,18 @@ from __future__ import annotations
 import contextlib
 import csv
 import math
+import re
 import shutil
 import subprocess
 from typing import Iterator, Mapping, TypedDict
 
 _FIELDS = "index,uuid,name,utilization.gpu,memory.used,memory.total"
+_HEALTH_FIELDS = (
+    "index,driver_version,temperature.gpu,power.draw,ecc.errors.uncorrected.volatile.total,"
+    "clocks_throttle_reasons.active"
+)
+_THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}  # the other bits are normal
+_BROKEN_CELLS = ("[GPU requires reset]", "[GPU is lost]")
 _TIMEOUT = 10.0
 _FAILURES = {9: "the NVIDIA driver is not loaded", 15: "a GPU has fallen off the bus"}
 
@@ -33,6 +40,15 @@ class App(TypedDict):
     memory: float | None  # MiB
 
 
+class Health(TypedDict):
+    index: int
+    driver: str
+    temperature: float | None  # degrees Celsius
+    power: float | None  # W
+    fault: str | None  # why it cannot be trusted with a job
+    throttled_by: list[str]
+
+
 def query(env: Mapping[str, str]) -> tuple[list[Gpu], str | None]:
     """Return the GPUs, and what is wrong if nvidia-smi is there but does not work."""
     output, problem = _ask(env, f"--query-gpu={_FIELDS}")
@@ -48,6 +64,12 @@ def compute_apps(env: Mapping[str, str]) -> list[App] | None:
         App(gpu_uuid=uuid, pid=int(pid) if pid.isdecimal() else None, memory=_number(memory))
         for uuid, pid, memory in (row for row in _rows(output) if len(row) == 3)
     ]
+
+
+def health(env: Mapping[str, str]) -> list[Health]:
+    """Apart from `query`, because one field that a driver does not know fails the whole question."""
+    output, _ = _ask(env, f"--query-gpu={_HEALTH_FIELDS}")
+    return [_health_of(*row) for row in _rows(output) if len(row) == 6 and row[0].isdecimal()]
 
 
 def parse(output: str) -> list[Gpu]:
@@ -74,6 +96,21 @@ def visible(env: Mapping[str, str]) -> list[str]:
     if chosen is None:
         return [str(gpu["index"]) for gpu in query(env)[0]]
     return [device for device in map(str.strip, chosen.split(",")) if device not in ("", "-1", "NoDevFiles")]
+
+
+def _health_of(index: str, driver: str, temperature: str, power: str, ecc: str, throttle: str) -> Health:
+    faults = [cell.strip("[]") for cell in (temperature, power, ecc, throttle) if cell in _BROKEN_CELLS]
+    if _number(ecc):
+        faults.append(f"{ecc} uncorrected memory errors")
+    bits = int(throttle, 16) if re.fullmatch("0x[0-9a-fA-F]+", throttle) else 0
+    return Health(
+        index=int(index),
+        driver=driver,
+        temperature=_number(temperature),
+        power=_number(power),
+        fault=faults[0] if faults else None,
+        throttled_by=list(dict.fromkeys(reason for bit, reason in _THROTTLES.items() if bits & bit)),
+    )
 
 
 def _ask(env: Mapping[str, str], question: str) -> tuple[str, str | None]:

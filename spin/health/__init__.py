@@ -1,0 +1,1 @@
+"""`doctor`: will a job run on these nodes?"""
