@@ -1,0 +1,67 @@
+"""What Tab offers, for click's `shell_complete=`. These read local files only, and never touch a node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import click
+
+from spin import config
+from spin.cli.terminal import plain
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+def sets(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return _offer(dict.fromkeys(config.set_names(_project())), typed)
+
+
+def nodes(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    settings = _set(context)
+    chosen = typed[: typed.rfind(",") + 1]
+    names = [node.name for node in (*settings.nodes, *settings.spares) if node.name not in chosen.split(",")]
+    return _offer({chosen + name: None for name in names}, typed)
+
+
+def jobs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from spin.jobs.recent import RecentJobs
+
+    offers: dict[str, str | None] = {}
+    for job in RecentJobs(config.find_project().name, _set_name(context)).read():
+        for word in filter(None, (job.name, job.id)):
+            offers.setdefault(word, job.command)
+    return _offer(offers, typed)
+
+
+def tasks(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return _offer(dict.fromkeys(getattr(_set(context), "tasks", ())), typed)
+
+
+def _offer(descriptions: Mapping[str, str | None], typed: str) -> list[CompletionItem]:
+    """Bash puts a word on the command line unquoted, so one that would need quotes is not offered."""
+    from click.shell_completion import CompletionItem
+
+    return [
+        CompletionItem(word, help=text and plain(text))
+        for word, text in descriptions.items()
+        if word.startswith(typed) and re.fullmatch(r"[\w.,:@+=/-]+", word)
+    ]
+
+
+def _set(context: click.Context) -> config.SetConfig:
+    return config.load_set(_set_name(context), _project())
+
+
+def _set_name(context: click.Context) -> str:
+    """An option that still lacks its value stops click's parser, which leaves the arguments unassigned."""
+    return str(context.params.get("set_name") or context.args[0])
+
+
+def _project() -> config.Project | None:
+    try:
+        return config.find_project()
+    except config.NoProject:
+        return None
