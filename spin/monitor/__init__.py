@@ -1,0 +1,1 @@
+"""`top` and `plot`: how nodes and jobs are doing."""

@@ -1,0 +1,100 @@
+"""Reading a job's numbers from its log, a little more each time."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spin.config import Node
+from spin.errors import Refused, SpinError, combine
+from spin.jobs.info import JobInfo
+from spin.monitor.numbers import Collector, Series
+from spin.target import Target
+from spin.transport.fleet import Fleet, each
+
+_LONGEST_LINE = 1 << 16
+_LINE = re.compile(rb"[^\r\n]*[\r\n]")  # each state of a progress bar counts
+
+
+@dataclass(frozen=True)
+class JobMetrics:
+    id: str
+    name: str | None
+    node: str | None  # whose output the numbers are from
+    series: Series
+
+
+class MetricsReader:
+    """Most programs log on the first rank and some on the last, so those two nodes are tried, in that order."""
+
+    def __init__(self, job: str, tail: int | None = None) -> None:
+        self._job, self._tail = job, tail
+        self._logs: dict[Node, _NodeLog] = {}
+
+    def read(self, target: Target, info: JobInfo) -> JobMetrics:
+        by_name = {node.name: node for node in target.members}
+        ranks = [by_name[node.name] for node in info.nodes if node.name in by_name]
+        errors = []
+        for node in dict.fromkeys([*ranks[:1], *ranks[-1:]]):
+            log = self._logs.setdefault(node, _NodeLog(target.fleet, node, self._job, self._tail))
+            try:
+                log.catch_up()
+            except SpinError as error:
+                if not (isinstance(error, Refused) and error.code == "unknown-job"):
+                    errors.append(error)
+            if series := log.numbers.series():
+                return JobMetrics(info.id, info.name, node.name, series)
+        if errors:
+            raise combine(errors)
+        return JobMetrics(info.id, info.name, None, {})
+
+
+def read_all(target: Target, jobs: Sequence[JobInfo]) -> list[JobMetrics]:
+    by_id = {job.id: job for job in jobs}
+    return list(each(by_id, lambda job: MetricsReader(job).read(target, by_id[job])).all().values())
+
+
+class _NodeLog:
+    def __init__(self, fleet: Fleet, node: Node, job: str, tail: int | None) -> None:
+        self.numbers = Collector(tail)
+        self._fleet, self._node, self._job, self._tail = fleet, node, job, tail
+        self._cursor: tuple[int, int] | None = None
+        self._unfinished = b""
+        self._began: float | None = None
+        self._now = 0.0
+        self._over = False
+
+    def catch_up(self) -> None:
+        if self._cursor is None:
+            self._cursor = self._fleet.call(self._node, "seek_log", job=self._job, tail=self._tail, since=None)[
+                "cursor"
+            ]
+        more = not self._over
+        while more:
+            assert self._cursor is not None
+            attempt, offset = self._cursor
+            header, data = self._fleet.request(
+                self._node, "read_log", job=self._job, attempt=attempt, offset=offset, wait=0.0
+            )
+            if (header["attempt"], header["offset"]) != (attempt, offset):  # a line that was cut may hold half a number
+                self._unfinished = b""
+            if header["attempt"] != attempt:
+                self.numbers.restart()
+            self._cursor = (header["attempt"], header["offset"] + len(data))
+            more, self._over = header["more"], header["over"]
+            self._feed(data + b"\n" if self._over else data, header["offset"], header["times"])
+
+    def _feed(self, data: bytes, offset: int, marks: list[tuple[int, float]]) -> None:
+        offset -= len(self._unfinished)
+        data = self._unfinished + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self._unfinished = data[end:][-_LONGEST_LINE:]
+        if self._began is None and marks:
+            self._began = marks[0][1]
+        for line in _LINE.finditer(data, 0, end):
+            if b"=" in line[0]:
+                if at := bisect.bisect_left(marks, offset + line.end(), key=lambda mark: mark[0]):
+                    self._now = marks[at - 1][1] - (self._began or 0.0)
+                self.numbers.feed(line[0][:_LONGEST_LINE].decode(errors="replace"), round(self._now, 3))

@@ -1,0 +1,204 @@
+"""What `top` shows, kept fresh in the background.
+
+Each node is asked on threads of its own, one of them for its GPUs alone, so neither a dead node nor a hung nvidia-smi
+holds up anything else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from spin.config import Node
+from spin.errors import SpinError, UsageError
+from spin.jobs.catalog import Catalog
+from spin.jobs.info import JobInfo
+from spin.monitor.metrics import JobMetrics, MetricsReader
+from spin.reporter import Reporter
+from spin.target import Target
+from spin.transport.fleet import each, retry_pause
+from spin_agent.channel import in_background
+
+_HISTORY = 2000  # lines of a log read at first, and points kept of each key
+_SHORTEST_INTERVAL = 0.1
+_MOST_READ = 8  # jobs whose logs are read
+_LISTING_LIFE = 10.0  # a listing costs every node all its records, so it is kept until the running jobs change
+
+
+@dataclass(frozen=True)
+class GpuLoad:
+    index: int
+    name: str
+    utilization: float | None  # per cent
+    memory_used: float | None  # MiB
+    memory_total: float | None
+    temperature: float | None
+    power: float | None  # W
+    trouble: str | None
+
+
+@dataclass(frozen=True)
+class NodeLoad:
+    name: str
+    state: str = "connecting"  # or up, or down
+    error: str | None = None
+    cpu: float | None = None  # per cent of all its cores
+    memory_used: int | None = None  # bytes
+    memory_total: int | None = None
+    gpus: list[GpuLoad] = field(default_factory=list)
+    gpu_problem: str | None = None
+    jobs: list[str] = field(default_factory=list)  # running there, of any project
+
+
+@dataclass(frozen=True)
+class Overview:
+    nodes: list[NodeLoad]
+    jobs: list[JobInfo]  # those that are not over, newest first; if there is none, the latest
+    metrics: list[JobMetrics]
+
+
+def overviews(
+    target: Target, nodes: Sequence[Node], job: str | None, interval: float, patience: float | None
+) -> Generator[Overview, None, None]:
+    """The first comes when every node has answered or failed, or `patience` seconds after the first has."""
+    if not interval >= _SHORTEST_INTERVAL:
+        raise UsageError(f"an interval of {interval:g} s is too short", f"Give {_SHORTEST_INTERVAL} s or more.")
+    with contextlib.closing(_Monitor(target, nodes, job, interval)) as monitor:
+        monitor.warm_up(patience)
+        while True:
+            yield monitor.overview()
+            time.sleep(interval)
+
+
+class _Monitor:
+    def __init__(self, target: Target, nodes: Sequence[Node], job: str | None, interval: float) -> None:
+        self._target, self._job, self._interval = target, job, interval
+        self._loads = {node: NodeLoad(node.name) for node in nodes}
+        self._gpus: dict[Node, dict[str, Any]] = {}
+        self._jobs: list[JobInfo] = []
+        self._listed_for: object = None
+        self._listed_at = 0.0
+        self._readers: dict[str, MetricsReader] = {}
+        self._metrics: dict[str, JobMetrics] = {}
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._crash: BaseException | None = None
+        for node in nodes:
+            in_background(self._repeat, self._read_node, node)
+            in_background(self._repeat, self._read_gpus, node)
+
+    def warm_up(self, patience: float | None) -> None:
+        def heard() -> list[bool]:
+            return [
+                bool(self._crash) or load.state == "down" or (load.state == "up" and node in self._gpus)
+                for node, load in self._loads.items()
+            ]
+
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._crash or any(one.state != "connecting" for one in self._loads.values())
+            )
+            self._changed.wait_for(lambda: all(heard()), patience)
+        if self._job is not None:
+            self._job = Catalog(self._among_living()).find(self._job).id if self._living() else self._job
+        self._read_jobs()
+        in_background(self._repeat, self._read_jobs)
+
+    def overview(self) -> Overview:
+        if self._crash:
+            raise self._crash
+        jobs, metrics = self._jobs, self._metrics
+        nodes = [
+            replace(load, **self._gpus.get(node, {})) if load.state == "up" else load
+            for node, load in self._loads.items()
+        ]
+        return Overview(nodes, jobs, [metrics[job.id] for job in jobs if job.id in metrics])
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _repeat(self, read: Callable[..., float | None], *args: object) -> None:
+        """`read` may return how long to wait, instead of the interval."""
+        while not (self._closed.is_set() or self._crash):
+            pause = None
+            try:
+                pause = read(*args)
+            except Exception as error:
+                self._crash = error
+            with self._changed:
+                self._changed.notify_all()
+            self._closed.wait(pause or self._interval)
+
+    def _read_node(self, node: Node) -> float | None:
+        try:
+            link = self._target.fleet.link(node)
+            vitals, running = (pending.result().header for pending in [link.send("vitals"), link.send("running")])
+        except SpinError as error:
+            self._loads[node] = NodeLoad(node.name, "down", error.cause)
+            return max(retry_pause(error, self._interval), self._interval)
+        used, total = vitals["memory"] or (None, None)
+        jobs = [job["id"] for job in running["jobs"]]
+        self._loads[node] = NodeLoad(node.name, "up", None, vitals["cpu"], used, total, jobs=jobs)
+        return None
+
+    def _read_gpus(self, node: Node) -> float | None:
+        if self._loads[node].state != "up":  # only one thread logs in
+            return 0.05 if self._loads[node].state == "connecting" else None
+        fleet = self._target.fleet
+        try:
+            found = fleet.link(node).call("gpu_vitals", base_env=fleet.transport.base_env(node))
+        except SpinError as error:
+            found = {"gpus": [], "health": [], "problem": error.cause}
+        health = {one["index"]: one for one in found["health"]}
+        gpus = [_gpu_load(gpu, health.get(gpu["index"], {})) for gpu in found["gpus"]]
+        self._gpus[node] = {"gpus": gpus, "gpu_problem": found["problem"]}
+        return None
+
+    def _read_jobs(self) -> None:
+        target = self._among_living()
+        running = [(load.state, load.jobs) for load in self._loads.values()]
+        if running != self._listed_for or time.monotonic() - self._listed_at > _LISTING_LIFE:
+            listed = [job for job in Catalog(target).jobs if self._job in (None, job.id)]
+            self._jobs = (
+                [job for job in (*listed, *self._out_of_sight(listed)) if not job.is_over] or listed[:1] or self._jobs
+            )
+            self._listed_for, self._listed_at = running, time.monotonic()
+        shown = {job.id: job for job in [job for job in self._jobs if job.state != "queued"][:_MOST_READ]}
+        self._readers = {job: self._readers.get(job) or MetricsReader(job, _HISTORY) for job in shown}
+        read = each(shown, lambda job: self._readers[job].read(target, shown[job])).values
+        # What a node logged before it was lost stays in sight.
+        kept = {job: metrics for job, metrics in self._metrics.items() if job in shown}
+        self._metrics = {**kept, **{job: metrics for job, metrics in read.items() if metrics.series}}
+
+    def _out_of_sight(self, listed: Sequence[JobInfo]) -> list[JobInfo]:
+        """A job does not leave the screen because all of its nodes have."""
+        living = {node.name for node in self._living()}
+        unheard = (job for job in self._jobs if job.nodes and living.isdisjoint(node.name for node in job.nodes))
+        return [replace(job, state="unknown") for job in unheard if all(job.id != other.id for other in listed)]
+
+    def _living(self) -> tuple[Node, ...]:
+        return tuple(node for node, load in self._loads.items() if load.state == "up")
+
+    def _among_living(self) -> Target:
+        """Asking these waits for no dead node, and warns of nothing in the middle of the screen."""
+        config = replace(self._target.config, nodes=self._living(), spares=())
+        return replace(self._target, config=config, reporter=_Silent())
+
+
+class _Silent(Reporter):
+    def warn(self, text: str) -> None:
+        """`spinctl jobs` gives these."""
+
+
+def _gpu_load(gpu: dict[str, Any], health: dict[str, Any]) -> GpuLoad:
+    slowed = f"slowed by {' and '.join(health['throttled_by'])}" if health.get("throttled_by") else None
+    return GpuLoad(
+        **{key: gpu[key] for key in ("index", "name", "utilization", "memory_used", "memory_total")},
+        temperature=health.get("temperature"),
+        power=health.get("power"),
+        trouble=health.get("fault") or slowed,
+    )
