@@ -7,14 +7,20 @@ from typing import Any
 
 import click
 
+from spin.cli import completers
 from spin.cli.terminal import TerminalReporter
 from spin.errors import UsageError
 from spin.syncset import SyncSet
 
-set_argument = click.argument("set_name", metavar="SET")
-job_argument = click.argument("job", required=False)
+set_argument = click.argument("set_name", metavar="SET", shell_complete=completers.sets)
+job_argument = click.argument("job", required=False, shell_complete=completers.jobs)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-nodes_option = click.option("--nodes", metavar="X", help="Names or positions in the set: 0,2 or 0-3 or 'gpu[1-2]'.")
+nodes_option = click.option(
+    "--nodes",
+    metavar="X",
+    shell_complete=completers.nodes,
+    help="Names or positions in the set: 0,2 or 0-3 or 'gpu[1-2]'.",
+)
 env_option = click.option("-e", "--env", "assignments", metavar="KEY=VALUE", multiple=True, help="Set a variable.")
 command_argument = click.argument("argv", metavar="-- CMD...", nargs=-1, type=click.UNPROCESSED)
 

@@ -30,6 +30,10 @@ def list_sets(project: Project | None) -> list[SetConfig]:
     return [_load(name, spin_yaml) for name in _names(spin_yaml)]
 
 
+def set_names(project: Project | None) -> list[str]:
+    return _names(ProjectFile(project.root if project else None))
+
+
 def create_set(
     name: str,
     hosts: Sequence[str],

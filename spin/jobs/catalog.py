@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from spin.cache import CacheFile
 from spin.errors import SpinError, UsageError, combine, name_some
 from spin.jobs.info import JobInfo, describe
+from spin.jobs.recent import RecentJobs
 from spin.target import Target
 from spin_agent.jobs.model import Spec, State
 
@@ -50,6 +51,7 @@ class Catalog:
         return [job for job in self.jobs if self.specs[job.id]["role"] != "setup" or job.state != "succeeded"]
 
     def listing(self, reference: str | None) -> JobList:
+        _recent(self._target).replace(self.specs[job.id] for job in self.of_interest)
         return JobList(self.of_interest if reference is None else [self.find(reference)], list(self.errors))
 
     def find(self, reference: str | None) -> JobInfo:
@@ -87,6 +89,11 @@ def remember(target: Target, spec: Spec) -> None:
     """So that the job can be listed, as unknown, when none of its nodes answers."""
     cache = _launched(target)
     cache.write({"specs": [spec, *cache.read().get("specs", [])][:_REMEMBERED]})
+    _recent(target).add(spec)
+
+
+def _recent(target: Target) -> RecentJobs:
+    return RecentJobs(target.project.name, target.config.name)
 
 
 def _launched(target: Target) -> CacheFile:
