@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
+    from spin.forward import Forwarding
+    from spin.health.findings import Checkup
     from spin.jobs.catalog import Catalog, JobList
     from spin.jobs.clean import CleanResult
     from spin.jobs.execute import ExecResult
@@ -32,6 +34,9 @@ if TYPE_CHECKING:
     from spin.jobs.logs import LogLine
     from spin.jobs.submit import RunSettings
     from spin.jobs.terminal import Terminal
+    from spin.monitor.metrics import JobMetrics
+    from spin.monitor.overview import Overview
+    from spin.monitor.plot import Axis, Plot
     from spin.status import Status
     from spin.sync.listing import Listing
     from spin.sync.pull import PullResult
@@ -237,6 +242,47 @@ class SyncSet:
     def disconnect(self) -> None:
         """End the warm connections, and the agents once they are idle. Jobs go on."""
         each(self._target.members, self._target.fleet.disconnect).all()
+
+    # Monitoring.
+
+    def doctor(self, *, nodes: NodeChoice = None, quick: bool = False, timeout: Duration = 120) -> Checkup:
+        """Check that a job would run. What is wrong is in the result; `quick` leaves out the all-reduce."""
+        from spin.health.doctor import checkup
+
+        spares = self.config.spares if nodes is None else ()
+        return checkup(self._target, self._select(nodes), spares, quick, seconds(timeout) or 0.0)
+
+    def top(
+        self, job: str | None = None, *, nodes: NodeChoice = None, interval: Duration = 2, patience: float | None = None
+    ) -> Generator[Overview, None, None]:
+        """Yield the nodes' load, the jobs and their numbers: when all nodes were heard, then every `interval`."""
+        from spin.monitor.overview import overviews
+
+        return overviews(self._target, self._or_members(nodes), job, seconds(interval) or 0.0, patience)
+
+    def metrics(self, *jobs: str) -> Sequence[JobMetrics]:
+        """Read the `key=value` numbers in the output of jobs; by default, the owner's latest."""
+        from spin.monitor.metrics import read_all
+
+        catalog = self._catalog()
+        return read_all(self._target, [catalog.find(job) for job in jobs] or [catalog.find(None)])
+
+    def plot(
+        self, *jobs: str, keys: Sequence[str] = (), to: str | Path | None = None, x: Axis = "step", log: bool = False
+    ) -> Plot:
+        """Draw what `metrics` returns, by default in spin-out/plot.png."""
+        from spin.monitor import plot
+
+        path = Path(to).absolute() if to else self.project.root / "spin-out" / "plot.png"
+        plot.check_possible(path)
+        return plot.draw(self.metrics(*jobs), keys, path, x, log)
+
+    def forward(self, port: int, *, local_port: int | None = None, nodes: NodeChoice = None) -> Forwarding:
+        """Bring a port of the first node to this machine's loopback, until the result is closed. 0 is any free port."""
+        from spin.forward import Forwarding
+
+        chosen = self._select(0 if nodes is None else nodes)
+        return Forwarding(self._target, chosen, port, port if local_port is None else local_port)
 
     @functools.cached_property
     def _pusher(self) -> Pusher:

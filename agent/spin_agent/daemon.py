@@ -9,8 +9,9 @@ import threading
 import time
 from typing import Any
 
-from . import network, processes, records
+from . import network, records
 from .channel import HEARTBEAT, HEARTBEAT_INTERVAL, Channel, Handlers, answer, in_background
+from .health.service import HealthService
 from .jobs import control
 from .jobs.service import JobService
 from .jobs.starting import StartService
@@ -24,6 +25,7 @@ from .session import Session
 from .shell import LoginEnvironment
 from .sync.browse import BrowseService
 from .sync.service import SyncService
+from .tunnels import TunnelService
 
 IDLE_LIMIT = 600.0
 SILENCE_LIMIT = 45.0  # a controller that sends no heartbeat for this long loses its session, and so its locks
@@ -74,7 +76,7 @@ class Agent:
         return {
             "socket": self._socket_path,
             "time": time.time(),
-            "network": f"{processes.boot_id()}/{network.namespace()}",
+            "network": network.identity(),
         }
 
     def _handlers(self, session: Session) -> Handlers:
@@ -82,6 +84,8 @@ class Agent:
             "retire": self._retire,
             **self._relay.handlers(),
             **MachineService(session, self._login).handlers(),
+            **HealthService(session, self._login).handlers(),
+            **TunnelService(session).handlers(),
             **SyncService(session, self._relay).handlers(),
             **BrowseService(session, self._relay).handlers(),
             **StartService(session, self._login, self._room).handlers(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,9 @@ COMMANDS = {
     "run": ["run", "task"],
     "jobs": ["logs", "jobs", "wait", "stop", "stacks"],
     "nodes": ["status", "exec", "shell", "clean", "disconnect"],
+    "doctor": ["doctor"],
+    "monitor": ["top", "plot", "forward"],
+    "completion": ["completion"],
 }
 
 
@@ -54,6 +58,10 @@ def spinctl() -> None:
 
 
 def run(argv: Sequence[str]) -> int:
+    if instruction := os.environ.get("_SPINCTL_COMPLETE"):
+        from spin.cli.completion import answer
+
+        return answer(spinctl, instruction)
     try:
         with terminal.at_exit, spinctl.make_context("spinctl", list(argv)) as context:
             code = spinctl.invoke(context)
