@@ -141,7 +141,7 @@ class _Monitor:
             self._loads[node] = NodeLoad(node.name, "down", error.cause)
             return max(retry_pause(error, self._interval), self._interval)
         used, total = vitals["memory"] or (None, None)
-        jobs = [job["id"] for job in running["jobs"]]
+        jobs = [job["id"] for job in running["jobs"] if not job["queued"]]
         self._loads[node] = NodeLoad(node.name, "up", None, vitals["cpu"], used, total, jobs=jobs)
         return None
 
@@ -162,7 +162,8 @@ class _Monitor:
         target = self._among_living()
         running = [(load.state, load.jobs) for load in self._loads.values()]
         if running != self._listed_for or time.monotonic() - self._listed_at > _LISTING_LIFE:
-            listed = [job for job in Catalog(target).jobs if self._job in (None, job.id)]
+            catalog = Catalog(target)
+            listed = [job for job in catalog.jobs if job.id == self._job] if self._job else catalog.of_interest
             self._jobs = (
                 [job for job in (*listed, *self._out_of_sight(listed)) if not job.is_over] or listed[:1] or self._jobs
             )

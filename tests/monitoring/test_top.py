@@ -41,6 +41,19 @@ def test_gpus_and_their_troubles_are_shown(local_world, stand_ins):
     assert "node1: a GPU has fallen off the bus" in text
 
 
+def test_a_queued_job_is_listed_but_on_no_nodes_row(local_world, stand_ins):
+    made = stand_ins(local_world)
+    made.add_gpus(all={"gpus": [{}, {}]})
+    local_world.env.update(made.env)
+    jobs = [local_world.detach("--push", "--gpus", "1", "--queue", "--", "sleep", "600") for _ in range(2)]
+    try:
+        wait_until(lambda: local_world.json("top")["nodes"][0]["jobs"] == jobs[:1], "the first to run alone", 60)
+        assert f"1 queued: {jobs[1]}" in local_world.spin("top").stdout
+    finally:
+        for job in reversed(jobs):
+            local_world.spin("stop", job)
+
+
 def test_a_named_job_is_shown_with_its_cause_when_it_is_over(local_world):
     job = local_world.detach("--", "sh", "-c", "echo step=7 loss=nan; exit 3")
     local_world.spin("wait", code=3)
