@@ -37,7 +37,7 @@ def jobs(context: click.Context, parameter: click.Parameter, typed: str) -> list
 
 
 def tasks(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    return _offer(dict.fromkeys(getattr(_set(context), "tasks", ())), typed)
+    return _offer(dict.fromkeys(_set(context).tasks), typed)
 
 
 def _offer(descriptions: Mapping[str, str | None], typed: str) -> list[CompletionItem]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spin.cli import terminal
+from spin.cli import completers, terminal
 from spin.cli.options import command, json_option, nodes_option, open_set, set_argument
 from spin.cli.output import print_json, print_line, print_table
 from spin.config import fold_names
@@ -81,7 +81,9 @@ def _print_plan(result: PushResult) -> None:
 @click.argument("paths", metavar="[PATH...]", nargs=-1)
 @click.option("--outputs", is_flag=True, help="All that jobs wrote, `shared` paths aside. The default with no PATH.")
 @nodes_option
-@click.option("--job", metavar="JOB", help="Fetch from where this job ran, into spin-out/JOB/.")
+@click.option(
+    "--job", metavar="JOB", shell_complete=completers.jobs, help="Fetch from where this job ran, into spin-out/JOB/."
+)
 @click.option("--to", metavar="DIR", help="Where the nodes' folders go.  [default: spin-out]")
 @click.option("--dry-run", is_flag=True, help="Show what would be fetched.")
 @click.option("--force", is_flag=True, help="Move differing local files aside.")
@@ -150,7 +152,7 @@ def copy(set_name: str, path: str, source: str, nodes: str | None, force: bool, 
 @set_argument
 @click.argument("path", default=".", metavar="[PATH]")
 @click.option("-R", "--recursive", is_flag=True, help="Go into folders.")
-@click.option("--job", metavar="JOB", help="Look where this job ran.")
+@click.option("--job", metavar="JOB", shell_complete=completers.jobs, help="Look where this job ran.")
 @nodes_option
 @json_option
 def ls(set_name: str, path: str, recursive: bool, job: str | None, nodes: str | None, as_json: bool) -> int:

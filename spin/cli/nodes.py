@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from spin.cli import terminal
+from spin.cli import completers, terminal
 from spin.cli.options import (
     command,
     command_argument,
@@ -97,8 +97,8 @@ def execute(
 
 @command("shell")
 @set_argument
-@click.argument("node", required=False)
-@click.option("--job", metavar="JOB", help="Open it where this job ran.")
+@click.argument("node", required=False, shell_complete=completers.nodes)
+@click.option("--job", metavar="JOB", shell_complete=completers.jobs, help="Open it where this job ran.")
 def shell(set_name: str, node: str | None, job: str | None) -> int:
     """Open a shell in a node's workspace, activated; by default, the first node's.
 
@@ -115,7 +115,9 @@ def shell(set_name: str, node: str | None, job: str | None) -> int:
 @command("clean")
 @set_argument
 @click.option("--older-than", metavar="T", default="168h", show_default=True, help="Which job records are old.")
-@click.option("--job", metavar="JOB", help="Remove this job, with the outputs in its own folder.")
+@click.option(
+    "--job", metavar="JOB", shell_complete=completers.jobs, help="Remove this job, with the outputs in its own folder."
+)
 @json_option
 def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> None:
     """Remove old job records, and what interrupted pushes left.

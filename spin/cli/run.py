@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from spin.cli import terminal
+from spin.cli import completers, terminal
 from spin.cli.follow import follow
 from spin.cli.options import (
     command,
@@ -25,7 +25,12 @@ from spin.jobs.job import Job
 
 _OPTIONS = [
     click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]"),
-    click.option("--nodes", metavar="X", help="Names or positions (0,2 or 'gpu[1-2]'), or any[:N] for the least busy."),
+    click.option(
+        "--nodes",
+        metavar="X",
+        shell_complete=completers.nodes,
+        help="Names or positions (0,2 or 'gpu[1-2]'), or any[:N] for the least busy.",
+    ),
     click.option("-d", "--detach", is_flag=True, help="Print the job's id and return."),
     click.option("--name", help="A name to find the job by."),
     click.option("--push", is_flag=True, help="Push first."),
@@ -37,7 +42,13 @@ _OPTIONS = [
     click.option("--no-torch-env", is_flag=True, help="Leave out the variables that make a bare torchrun span nodes."),
     click.option("--literal", is_flag=True, help="Do not replace $SPIN_NNODES and its kin in the arguments."),
     click.option("--isolate", is_flag=True, help="Run in a copy of the snapshot, which later pushes do not reach."),
-    click.option("--from", "from_job", metavar="JOB", help="Start on that job's nodes, isolated, with its outputs."),
+    click.option(
+        "--from",
+        "from_job",
+        metavar="JOB",
+        shell_complete=completers.jobs,
+        help="Start on that job's nodes, isolated, with its outputs.",
+    ),
     click.option("--restarts", metavar="N", type=click.IntRange(0), help="Start again after a failure; isolates."),
     click.option("--stall-timeout", metavar="T", help="Fail an attempt when no node has printed for this long."),
     click.option("--gpus", metavar="N", type=click.IntRange(0), help="Claim this many free GPUs on each node."),
@@ -111,7 +122,7 @@ class _TaskCommand(click.Command):
 
 @command("task", _TaskCommand)
 @set_argument
-@click.argument("names", metavar="[NAME...] [-- ARGS...]", nargs=-1)
+@click.argument("names", metavar="[NAME...] [-- ARGS...]", nargs=-1, shell_complete=completers.tasks)
 @click.option("--rerun", is_flag=True, help="Run all needs, also those that have succeeded.")
 @_run_options
 @json_option

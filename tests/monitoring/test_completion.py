@@ -20,7 +20,9 @@ def offered(world, line):
     return [entry.removeprefix("plain,") for entry in done.stdout.split()]
 
 
-def test_commands_sets_and_nodes_are_offered(local_world):
+def test_commands_sets_nodes_and_tasks_are_offered(local_world):
+    local_world.configure({"tasks": {"prepare": {"run": "true"}, "train": {"run": "true"}}})
+    assert offered(local_world, "task myset prepare t") == ["train"]
     assert offered(local_world, "doc") == ["doctor"]
     assert {"myset", "local"} <= set(offered(local_world, "push "))
     assert offered(local_world, "top myset --nodes node0,") == ["node0,node1"]
