@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
 import time
@@ -12,8 +13,15 @@ from .ledger import LedgerFile
 
 _QUIET = 1.5  # seconds; so that commands in quick succession are not slowed
 _FILES_KEPT = 3000  # in parsed ledgers
+_M_ARENA_MAX = -8
 _lock = threading.Lock()
 _due: float | None = None
+
+
+@functools.lru_cache(maxsize=None)
+def use_one_heap() -> None:
+    """Each thread's own heap would keep megabytes that trimming cannot reach, and under the GIL it gains nothing."""
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def shrink_when_quiet() -> None:
@@ -34,7 +42,11 @@ def _wait_and_shrink() -> None:
         time.sleep(left)
     LedgerFile.forget_beyond(_FILES_KEPT)
     gc.collect()
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *args: int) -> None:
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
 
-        ctypes.CDLL(None).malloc_trim(0)
+        getattr(ctypes.CDLL(None), function)(*args)

@@ -13,11 +13,10 @@ from ..jobs.folder import running_in
 from ..refusal import Refusal
 from ..relay import Relay
 from ..session import Session
-from . import fetch, manifest
+from . import fetch, manifest, memory
 from .chunks import unpack
 from .lock import Held
 from .manifest import Manifest
-from .memory import shrink_when_quiet
 from .survey import remove_tree
 from .transfer import Transfer
 from .workspace import Workspace
@@ -27,7 +26,8 @@ class SyncService:
     def __init__(self, session: Session, relay: Relay) -> None:
         self._session = session
         self._relay = relay
-        session.cleanup.callback(shrink_when_quiet)
+        memory.use_one_heap()
+        session.cleanup.callback(memory.shrink_when_quiet)
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
         self._releasing = threading.Lock()
         self._token: str | None = None
