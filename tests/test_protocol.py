@@ -10,6 +10,7 @@ from spin_agent.protocol import MAX_HEADER, MAX_PAYLOAD, VERSION, Decoder, Frame
 from spin_agent.refusal import Refusal
 from spin_agent.sync.chunks import MAX_PACK, batches, pack, unpack
 from spin_agent.sync.manifest import CHUNK_SIZE
+from tests.sync.files import noise
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 texts = st.binary(max_size=8).map(lambda data: data.decode(errors="surrogateescape"))  # as file names are
@@ -104,8 +105,6 @@ def test_a_pack_that_is_cut_short_never_gives_other_chunks(chunks, deflate, posi
 
 
 def test_only_what_shrinks_is_compressed():
-    from tests.sync.files import noise
-
     assert len(pack([b"import torch\n" * 10_000])) < 2_000
     assert pack([noise(100_000)]).endswith(noise(100_000))
 

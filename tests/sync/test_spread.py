@@ -7,7 +7,8 @@ import signal
 
 import pytest
 
-from spin.sync.spread import sources_of
+from spin.errors import Refused
+from spin.sync.spread import Spread, sources_of
 from tests.cluster import wait_until
 from tests.sync.files import MB, agents, contents, everywhere, noise, staged
 
@@ -128,6 +129,19 @@ def test_nodes_that_share_a_home_are_written_and_read_once(own_world):
     assert list(contents(world.project / "spin-out")) == ["node0/big"]
     world.write({".spinignore": "*\n", "data/x": "1"})
     assert sum(node["changed"] for node in world.json("copy", "data", "--from", "local")["nodes"]) == 1
+
+
+def test_a_spare_that_fails_while_it_writes_a_shared_disk_fails_the_push(local_world, monkeypatch, request):
+    local_world.configure(nodes=["node0"], spares=["node1"])
+
+    def stage_on(spread, node, *arguments):
+        if node.name == "node1":
+            raise Refused("No space left on device", "", "os", nodes=["node1"])
+        return {"shared_with": "node1", "jobs": []}
+
+    monkeypatch.setattr(Spread, "_stage_on", stage_on)
+    with pytest.raises(Refused, match="node1: No space"):
+        request.getfixturevalue("syncset").push()
 
 
 def test_a_node_that_fails_while_applying_is_refused_by_run_until_the_next_push(own_world):
