@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,9 @@ from tests.cluster import LocalCluster, LoopbackCluster, NamespaceCluster
 from tests.world import World
 
 SHARED_NODES = 4
+
+# A shell starts background commands with SIGINT ignored, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def require(missing):

@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "syncset", "jobs", "sync", "transport", "config"]  # each may import only those after it
+LAYERS = [
+    "cli",
+    "syncset",
+    "health",
+    "monitor",
+    "jobs",
+    "sync",
+    "transport",
+    "config",
+]  # each may import only those after it
 
 
 def imports(folder):

@@ -27,12 +27,14 @@ def nodes(context: click.Context, parameter: click.Parameter, typed: str) -> lis
 
 
 def jobs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    import shlex
+
     from spin.jobs.recent import RecentJobs
 
     offers: dict[str, str | None] = {}
     for job in RecentJobs(config.find_project().name, _set_name(context)).read():
-        for word in filter(None, (job.name, job.id)):
-            offers.setdefault(word, job.command)
+        for word in filter(None, (job["name"], job["id"])):
+            offers.setdefault(word, shlex.join(job["command"])[:60])
     return _offer(offers, typed)
 
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from spin.cache import CacheFile
 from spin.errors import SpinError, UsageError, combine, name_some
 from spin.jobs.info import JobInfo, describe
 from spin.jobs.recent import RecentJobs
 from spin.target import Target
 from spin_agent.jobs.model import Spec, State
-
-_REMEMBERED = 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,7 @@ class Catalog:
     def __init__(self, target: Target, job: str | None = None) -> None:
         """Ask for all of the project's jobs, or for one by its full id."""
         self._target = target
+        self._recent = RecentJobs(target.project.name, target.config.name)
         answers = target.fleet.call_each(target.members, "jobs", project=target.project.name, job=job)
         self.errors = {node.name: error for node, error in answers.errors.items()}
         self.specs: dict[str, Spec] = {}
@@ -36,7 +34,7 @@ class Catalog:
                 states.setdefault(record["spec"]["id"], {})[node.name] = record["state"]
         answered = {node.name for node in answers.values}
         if self.errors:
-            launched: list[Spec] = _launched(target).read().get("specs", [])
+            launched = self._recent.read()
             unseen = [spec for spec in launched if answered.isdisjoint(spec["members"]) and job in (None, spec["id"])]
             self.specs.update((spec["id"], spec) for spec in unseen)
         clocks = target.fleet.clock_offsets()
@@ -51,7 +49,7 @@ class Catalog:
         return [job for job in self.jobs if self.specs[job.id]["role"] != "setup" or job.state != "succeeded"]
 
     def listing(self, reference: str | None) -> JobList:
-        _recent(self._target).replace(self.specs[job.id] for job in self.of_interest)
+        self._recent.replace(self.specs[job.id] for job in self.of_interest)
         return JobList(self.of_interest if reference is None else [self.find(reference)], list(self.errors))
 
     def find(self, reference: str | None) -> JobInfo:
@@ -83,18 +81,3 @@ class Catalog:
                 f"several jobs are running or queued: {name_some(job.id for job in running)}", "Name the one to stop."
             )
         return running[0] if reference is None and running else self.find(reference)
-
-
-def remember(target: Target, spec: Spec) -> None:
-    """So that the job can be listed, as unknown, when none of its nodes answers."""
-    cache = _launched(target)
-    cache.write({"specs": [spec, *cache.read().get("specs", [])][:_REMEMBERED]})
-    _recent(target).add(spec)
-
-
-def _recent(target: Target) -> RecentJobs:
-    return RecentJobs(target.project.name, target.config.name)
-
-
-def _launched(target: Target) -> CacheFile:
-    return CacheFile("launched", target.project.name, target.config.name)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from spin.config import Node, fold_names
 from spin.errors import MissingProgram, Refused, SpinError, StartError, UsageError, combine, flatten, name_some
-from spin.jobs.catalog import remember
 from spin.jobs.git import git_state
 from spin.jobs.options import RunOptions
+from spin.jobs.recent import RecentJobs
 from spin.jobs.rendezvous import Routes, find_routes
 from spin.jobs.setup import set_up
 from spin.target import Target
@@ -74,7 +74,7 @@ class _Launch:
             self._start(spec, self._prepare(spec))
         if snapshot and any(found != snapshot for found in local().values.values()):
             self._target.reporter.warn("the project has changed since the last push; this job runs what was pushed")
-        remember(self._target, spec)
+        RecentJobs(self._target.project.name, self._target.config.name).add(spec)
         return spec
 
     def _survey(self, node: Node) -> dict[str, Any]:

@@ -1,38 +1,25 @@
-"""The jobs that this machine has started or listed, for shell completion, which must not wait for a node or log in."""
+"""The jobs that this machine has started or listed: for shell completion, and for when none of their nodes answers."""
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from spin.cache import CacheFile
 from spin_agent.jobs.model import Spec
 
-_MOST = 50
-
-
-class RecentJob(NamedTuple):
-    id: str
-    name: str | None
-    command: str
+_MOST = 30
 
 
 class RecentJobs:
     def __init__(self, project: str, set_name: str) -> None:
         self._cache = CacheFile("recent", project, set_name)
 
-    def read(self) -> list[RecentJob]:
+    def read(self) -> list[Spec]:
         """Newest first."""
-        return [RecentJob(*fields) for fields in self._cache.read().get("jobs", [])]
+        return list(self._cache.read().get("specs", []))
 
     def add(self, spec: Spec) -> None:
-        self._cache.write({"jobs": [_brief(spec), *self.read()][:_MOST]})
+        self.replace([spec, *self.read()])
 
     def replace(self, specs: Iterable[Spec]) -> None:
-        newest = sorted(specs, key=lambda spec: spec["submitted"], reverse=True)[:_MOST]
-        self._cache.write({"jobs": [_brief(spec) for spec in newest]})
-
-
-def _brief(spec: Spec) -> RecentJob:
-    return RecentJob(spec["id"], spec["name"], shlex.join(spec["command"])[:60])
+        self._cache.write({"specs": sorted(specs, key=lambda spec: spec["submitted"], reverse=True)[:_MOST]})

@@ -21,7 +21,9 @@ from .masking import Masker
 from .model import Outcome, outcome
 
 _F_SETPIPE_SZ = 1031
-_LAST_WORDS = 5.0  # seconds before a halt in which a traceback is taken for a fault, rather than one that was caught
+_LAST_WORDS = (
+    5.0  # seconds of the latest output in which a traceback is taken for a fault, rather than one that was caught
+)
 
 
 class Attempt:
@@ -125,9 +127,9 @@ class Attempt:
         """Call this before signalling: what is printed afterwards is Spin's doing."""
         self._await_output()
         self.watch_memory()
-        since = time.monotonic() - _LAST_WORDS
-        recent = [(at, data) for at, data in self.log.recent() if at >= since]
-        return outcome(None, reason, diagnose(_text(recent), None, self._last_oom_kill >= since))
+        last_words = [(at, data) for at, data in self.log.recent() if at >= self.last_output - _LAST_WORDS]
+        oom_killed = time.monotonic() - self._last_oom_kill < _LAST_WORDS
+        return outcome(None, reason, diagnose(_text(last_words), None, oom_killed))
 
     def _await_output(self) -> None:
         """Let the pump catch up, but not for long: another process may be flooding the pipe."""
