@@ -74,6 +74,9 @@ class Simulation:
         if (run := self._running.get(name)) and not run.exit:
             run.exit = (self.now + after, outcome(7, None, found))
 
+    def finish(self, name):
+        self._running[name].exit = (self.now, outcome(0))
+
     def stop(self, name):
         self.councils[name].request_stop("stopped", GRACE)
 

@@ -193,7 +193,7 @@ def test_ranks_that_the_spares_could_outvote_end_first():
 @pytest.mark.parametrize("finished", ["n0", "n1"])
 def test_of_two_equal_sides_the_one_that_saw_the_job_succeed_counts(finished):
     job = Simulation(0, 2, work=40)
-    job.at(1, lambda: setattr(next(run for run in job.runs if run.node == finished), "exit", (1, verdict.outcome(0))))
+    job.at(1, job.finish, finished)
     job.at(5, job.split, [finished])
     job.run(until=100)
     assert sorted(one["state"] for one in job.verdicts()) == ["failed", "succeeded"]
@@ -220,6 +220,16 @@ def test_a_stop_or_a_timeout_never_restarts(seed):
 def test_a_stall_is_the_silence_of_every_node(talking, exit_code):
     job = Simulation(0, 3, stall_timeout=10, work=60)
     job.silent = set(job.names) - set(talking)
+    assert agreed(job.run(until=100))["exit_code"] == exit_code
+
+
+@pytest.mark.parametrize("talking", ["n0", "n2"])
+@pytest.mark.parametrize(("finishes", "exit_code"), [(55, 0), (30, 124)])
+def test_the_silence_is_counted_from_when_the_only_talker_finished(talking, finishes, exit_code):
+    job = Simulation(0, 3, stall_timeout=10, work=60)
+    job.silent = set(job.names) - {talking}
+    job.at(finishes, job.finish, talking)
+    job.at(finishes, job.silent.add, talking)
     assert agreed(job.run(until=100))["exit_code"] == exit_code
 
 

@@ -122,7 +122,7 @@ class Council:
 
     def exited(self, result: Outcome, when: float, now: float) -> None:
         """The command has ended, by itself or halted. Its other processes may live on."""
-        self.outcome, self.outcome_time = result, when
+        self.outcome, self.outcome_time, self.last_output = result, when, now
         if self.phase is Phase.RUNNING:
             self._enter(Phase.ENDING)
         if result["halted_by"] is None and result["fault"] and not self.rules["keep_going"]:
@@ -241,14 +241,15 @@ class Council:
 
     def _has_stalled(self, now: float) -> bool:
         limit = self.rules["stall_timeout"]
-        others = [self._reports.get(member) for member in self.plan["ranks"] if member != self.me] if limit else []
+        others = [self._reports.get(member) for member in self._heard if member in self._ranks] if limit else []
         if not limit or self.phase is Phase.WAITING or None in others:
             return False
         # Each report vouches for one stretch of silence. They must share one that is long enough.
-        stretches = [(at - status["quiet"], at) for status, at in filter(None, others) if not status["outcome"]]
-        if self.phase is Phase.RUNNING:
-            stretches.append((self.last_output, now))
-        return bool(stretches) and min(end for _, end in stretches) - max(start for start, _ in stretches) >= limit
+        # A rank that has finished counts too: it may have been the only one that printed.
+        reports = list(filter(None, others))
+        stretches = [(self.last_output, now), *((at - status["quiet"], at) for status, at in reports)]
+        unfinished = self.phase is Phase.RUNNING or not all(status["outcome"] for status, _ in reports)
+        return unfinished and min(end for _, end in stretches) - max(start for start, _ in stretches) >= limit
 
     def _follow_orders(self, now: float) -> None:
         reason = self.stop[0] if self.stop else self.halt or ("failure" if self.verdict or self._dismissed else None)
@@ -345,7 +346,7 @@ class Council:
             stop=self.stop,
             outcome=self.outcome,
             age=now - self.outcome_time,
-            quiet=now - self.last_output if self.phase is Phase.RUNNING else 0.0,
+            quiet=0.0 if self.phase is Phase.WAITING else now - self.last_output,
             port=self.port,
             proposing=proposing,
             vote=self.vote,
