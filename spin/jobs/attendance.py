@@ -49,7 +49,9 @@ class Attendance:
             while self._result is None and (deadline is None or time.monotonic() < deadline):
                 self._changed.wait(0.5 if deadline is None else min(deadline - time.monotonic(), 0.5))
                 self._conclude()
-            return self._result
+        if self._result and self._given_up:
+            self._bear_witness()
+        return self._result
 
     def given_up(self) -> set[str]:
         """The members that the final account was made without. None until there is one."""
@@ -74,6 +76,13 @@ class Attendance:
         hopeless = not any(node.name in silent for node in self._nodes)
         if (info.is_over and impatient) or hopeless:
             self._result, self._given_up = info, silent
+
+    def _bear_witness(self) -> None:
+        """Of an even split, the half that the user has been told about must still count once the other is back."""
+        half = len(self._spec["members"]) / 2
+        verdicts = {node: self._states[node.name]["verdict"] for node in self._nodes if node.name in self._states}
+        tied = [node for node, verdict in verdicts.items() if verdict and verdict["witnesses"] == half]
+        self._target.fleet.call_each(tied, "witness", job=self._spec["id"])
 
     def _attend(self, node: Node) -> None:
         pause, answered = 0.25, time.monotonic()

@@ -17,7 +17,7 @@ _NAMED_OUTPUTS = 8
 
 def isolate(workspace: Workspace, spec: Spec) -> list[str]:
     """Make the copy, unless a node that shares the disk has. Return the workspace's outputs that it will not see."""
-    folder = workspace.job_folder(spec["id"])
+    folder = workspace.job_folder(spec["folder"])
     if not os.path.isdir(folder):
         unfinished = f"{folder}.tmp"
         try:
@@ -58,7 +58,7 @@ def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
     for path in sorted(spec["shared"]):
         if not manifest.is_within(path, [other for other in spec["shared"] if other != path]):
             _link(f"{workspace.root}/{path}", f"{folder}/{path}")
-    records.write_record(f"{workspace.job_folder(spec['id'])}.json", {"files": files})
+    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files})
 
 
 def _copy(source: str, target: str) -> None:
