@@ -1,0 +1,50 @@
+"""--isolate, shared: and --from."""
+
+from tests.jobs.support import Gate, lines_of, sh
+
+
+def test_an_isolated_job_keeps_its_code_through_later_pushes(world):
+    gate = Gate(world)
+    world.write({"version.py": "print('old')\n"})
+    job = world.detach("--all", "--push", "--isolate", *sh(f"{gate.wait}; cd /; python3 -m version"))
+    world.write({"version.py": "print('new')\n"})
+    world.spin("push")
+    gate.open()
+    assert sorted(world.spin("logs", job, "--follow").stdout.splitlines()) == ["[node0] old", "[node1] old"]
+
+
+def test_it_sees_shared_paths_live_and_is_told_what_it_will_not_see(local_world):
+    local_world.configure(shared=["data/", "cache/"])
+    local_world.write({"code": "pushed\n"})
+    local_world.spin("run", "--push", *sh("mkdir data out; echo corpus > data/a; touch out/old.pt"))
+    script = "cat data/a; ls out 2> /dev/null; echo kept > cache/b; echo edited > code; touch own"
+    result = local_world.spin("run", "--isolate", *sh(script))
+    assert result.stdout == "[node0] corpus\n"
+    assert "will not see out;" in result.stderr
+    workspace = local_world.workspace("node0")
+    assert [(workspace / name).read_text() for name in ("cache/b", "code")] == ["kept\n", "pushed\n"]
+    assert not (workspace / "own").exists()
+
+
+def test_from_starts_on_a_jobs_nodes_with_its_outputs_and_todays_code(local_world):
+    local_world.write({"code": "old\n"})
+    local_world.spin(
+        "run", "--push", "--nodes", "1", "--isolate", "--name", "first", *sh("mkdir out; echo 1 > out/step")
+    )
+    local_world.write({"code": "new\n"})
+    for _ in range(2):  # the first job's outputs are not written to
+        result = local_world.spin("run", "--push", "--from", "first", *sh("cat code out/step; echo 2 > out/step"))
+        assert lines_of("node1", result.stdout) == ["new", "1"]
+
+
+def test_nodes_that_share_a_home_keep_their_jobs_and_logs_apart(own_world):
+    world = own_world(3, shared_home=True)
+    world.write({"code": "pushed\n"})
+    world.spin("push")
+    command = sh("echo $SPIN_NODE_NAME; cat code; touch out.$SPIN_NODE_RANK")
+    runs = [world.start("run", "--all", *options, *command) for options in ([], ["--isolate"])]
+    for run in runs:
+        stdout, stderr = run.communicate(timeout=120)
+        assert run.returncode == 0, stderr
+        assert [lines_of(node, stdout) for node in world.nodes] == [[node, "pushed"] for node in world.nodes]
+    assert len(world.json("clean", "--older-than", "0")["removed"]) == 1

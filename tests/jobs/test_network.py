@@ -1,0 +1,77 @@
+"""Addresses, ports and login shells, on hosts as they really come."""
+
+import re
+
+from tests.jobs.support import Gate, blamed, lines_of, sh, start
+
+MEET = """
+import os, socket, time
+address = os.environ["SPIN_MASTER_ADDR"], int(os.environ["SPIN_MASTER_PORT"])
+if os.environ["SPIN_NODE_RANK"] == "0":
+    socket.create_server(address).accept()
+else:
+    while socket.socket().connect_ex(address):
+        time.sleep(0.05)
+print(*address)
+"""
+
+
+def meeting_place(world):
+    return lines_of("node1", world.spin("run", "--all", "--timeout", "60", "--", "python3", "-c", MEET).stdout)[
+        0
+    ].split()
+
+
+def test_the_master_address_is_one_that_peers_reach_unless_one_is_given(own_world):
+    world = own_world(2)
+    real, second = world.cluster.address("node0"), "10.77.9.9"
+    for node in world.nodes:
+        world.cluster.run_on(node, "ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0")
+    world.cluster.run_on("node0", "ip address add 10.1.1.1/32 dev lo")  # listed first, and no route leads to it
+    assert meeting_place(world)[0] == real
+
+    world.cluster.run_on("node0", f"ip address add {second}/16 dev eth0")
+    world.configure(nodes=[{"host": "node0", "address": second}, "node1"])
+    assert meeting_place(world)[0] == second
+
+
+def test_jobs_that_start_together_get_different_free_ports_of_the_range(ssh_world):
+    ssh_world.configure(peer_ports="29490-29509")
+    gate = Gate(ssh_world)
+    squat = f"""
+import os, socket
+held = [socket.create_server(("", port)) for port in range(29500, 29508)]
+print("up")
+os.system("{gate.wait}")
+"""
+    start(ssh_world, "--", "python3", "-c", squat)
+    runs = [ssh_world.start("run", "--all", "--timeout", "60", "--", "python3", "-c", MEET) for _ in range(2)]
+    ports = [run.communicate(timeout=120)[0].split()[-1] for run in runs]
+    gate.open()
+    assert sorted(ports) == ["29508", "29509"]
+
+
+def test_where_peers_cannot_connect_the_controller_does_the_watching(own_world):
+    world = own_world(2)
+    world.cluster.isolate_peers()
+    refusal = world.spin("run", "--all", "--", "torchrun", "train.py", code=125).stderr
+    assert re.search(rf"node1 cannot reach node0 \(tried {world.cluster.address('node0')}.*address:", refusal)
+
+    result = world.spin("run", "--all", *sh("[ $SPIN_NODE_RANK = 0 ] && exec sleep 600; exit 7"), code=7)
+    assert "cannot watch each other" in result.stderr
+    assert not world.job_processes()
+    assert blamed(world.json("jobs")["jobs"][0]) == ("node1", "exit")
+
+
+def test_the_login_shell_finds_programs_and_a_sites_interface_stands(own_world):
+    world = own_world(1)
+    home = world.home("node0")
+    (home / "conda").mkdir()
+    (home / "conda/launcher").write_text('#!/bin/sh\necho "$GLOO_SOCKET_IFNAME"\n')
+    (home / "conda/launcher").chmod(0o755)
+    world.spin("run", "--", "launcher", code=127)
+
+    (home / ".profile").write_text(". ~/.bashrc\n")
+    stock_guard = "case $- in *i*) ;; *) return;; esac"
+    (home / ".bashrc").write_text(f"{stock_guard}\nPATH=~/conda:$PATH\nexport GLOO_SOCKET_IFNAME=ib0\n")
+    assert world.spin("run", "--", "launcher").stdout == "[node0] ib0\n"
