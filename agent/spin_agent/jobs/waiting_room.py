@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any, Callable
 
 from .. import peers
 from ..bridge import listen_privately
 from ..channel import Handlers, in_background, serve_all
-from ..places import AGENT_ROOT, Places
+from ..places import Places
 from ..refusal import Refusal
 from . import control
 from .folder import JobFolder
@@ -50,7 +51,7 @@ class WaitingRoom:
         """A waiting job's record names this socket, so that an agent of any version can pass a stop on to it."""
         with self._lock:
             if self._socket_path is None:
-                self._socket_path = self._places.socket(f"{AGENT_ROOT} queue")
+                self._socket_path = self._places.socket(f"queue of {os.getpid()}")
                 in_background(serve_all, listen_privately(self._socket_path), {"dequeue": self._dequeue})
             return self._socket_path
 
