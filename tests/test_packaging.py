@@ -29,7 +29,7 @@ def test_an_installed_spin_runs_the_demo(local_world, tmp_path, source):
         run(python, "-m", "pip", "wheel", *offline, "--no-deps", "--wheel-dir", tmp_path, ROOT)
         requirement = f"{next(tmp_path.glob('spinctl-*.whl'))}[train]"
     else:
-        requirement = f"spinctl[train] @ git+{ROOT.as_uri()}"
+        requirement = f"spinctl[train] @ git+file://localhost{ROOT}"
     run(python, "-m", "pip", "install", *offline, "--ignore-installed", "--no-deps", requirement)
     assert (packages / "spin/_examples/train.py").is_file() and (packages / "spin_agent/daemon.py").is_file()
 
