@@ -153,14 +153,12 @@ class Submission:
         return self._places[choice]
 
     def _announce_and_push(self, steps: Sequence[tuple[Sequence[Node], RunOptions]]) -> None:
-        members = list(
-            dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options)))
-        )
+        members = dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options)))
         if names := dict.fromkeys(name for _, options in steps for name in options.secrets):
             where = fold_names(node.name for node in members)
             self._target.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")
         if self._settings.get("push"):
-            self._pushed = self._pusher.push(members).snapshot
+            self._pushed = self._pusher.push(list(members | dict.fromkeys(self._target.config.spares))).snapshot
 
     def _launch(self, ranks: Sequence[Node], options: RunOptions, first: bool) -> Spec:
         local_snapshot = self._pusher.current_snapshot if first and not self._pushed else None

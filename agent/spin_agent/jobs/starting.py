@@ -93,7 +93,7 @@ class StartService:
             with workspace.steady("a job that is starting"):
                 if workspace.pushed.read().snapshot != spec["snapshot"] or workspace.pushed.is_interrupted():
                     raise Refusal("a push changed the workspace while the job was starting", "Run it again.")
-                unseen = isolation.isolate(workspace, {**spec, "id": spec["folder"]}) if spec["isolate"] else []
+                unseen = isolation.isolate(workspace, spec) if spec["isolate"] else []
             ticket = Ticket(spec, base_env) if spec["gpus"] else None
             if spec["waits"]:
                 self._rehearse(spec, seat, workspace)
