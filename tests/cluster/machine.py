@@ -62,10 +62,12 @@ class Machine:
         self._init_pid = init.pid
         self.server_pids = {self._unshare.pid, init.pid, *(child.pid for child in init.children())}
 
+    def enter(self):
+        """The argv prefix that runs a program inside the node."""
+        return ["nsenter", f"--target={self._init_pid}", "--net", "--mount", "--pid", "--uts"]
+
     def run(self, shell_text):
-        return run(
-            "nsenter", f"--target={self._init_pid}", "--net", "--mount", "--pid", "--uts", "sh", "-ec", shell_text
-        )
+        return run(*self.enter(), "sh", "-ec", shell_text)
 
     def reap(self):
         """Collect the node once its processes have been killed."""
