@@ -1,0 +1,39 @@
+"""A trunk's end on the node: each stream becomes a connection to the agent."""
+
+from __future__ import annotations
+
+import socket
+
+from .. import bridge
+from ..channel import Channel, in_background
+from ..places import AGENT_ROOT, Places
+from . import allocation
+from .trunk import Stream, Trunk, splice
+
+_SILENCE_LIMIT = 60.0  # a carrier that is killed may leave this process's input open
+
+
+def connect(places: Places, slurm: allocation.Allocation | None = None) -> socket.socket:
+    """Start the agent unless it is up, and return the socket to join to the carrier's pipe."""
+    if slurm:
+        places = allocation.enter(places, slurm)
+    bridge.connect(places).close()
+    if slurm:
+        allocation.outlast_descendants()
+    inner, outer = socket.socketpair()
+    inner.settimeout(_SILENCE_LIMIT)
+    in_background(_serve, Channel(inner), places.socket(AGENT_ROOT))
+    return outer
+
+
+def _serve(channel: Channel, agent_socket: str) -> None:
+    trunk = Trunk(channel)
+
+    def accept(stream: Stream) -> None:
+        try:
+            splice(Channel.to_path(agent_socket, None).socket, stream)
+        except OSError:
+            trunk.close()  # the agent is gone, and this process has too many threads to fork another
+
+    trunk.serve(accept)
+    channel.close()

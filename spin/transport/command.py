@@ -1,0 +1,46 @@
+"""The user's own program, for docker exec, tsh, gcloud and the like.
+
+`{host}` in its arguments is the node. Spin's command is added as further arguments, or stands as one piece of shell
+text where `{command}` is, for programs that hand it to a shell as ssh does.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from spin.config import Node
+from spin.transport import bootstrap
+from spin.transport.carried import Carried
+from spin.transport.gateway import Finished, Route
+
+# What tells such programs which machine a name means. A carrier that was started under other values is not reused.
+_STEERING = re.compile(r"(DOCKER|CONTAINER|CLOUDSDK|TELEPORT|AWS|AZURE)_\w+|KUBECONFIG")
+
+
+class Command(Carried):
+    how_to_install = "Install it, or correct `command:` in the set's file."
+
+    def _route(self, node: Node) -> Route:
+        template = self.config.command
+        values = {
+            "{host}": f"{node.user}@{node.host}" if node.user else node.host,
+            "{command}": bootstrap.shell_command(self.config.python),
+        }
+        argv = [re.sub(r"\{host\}|\{command\}", lambda match: values[match[0]], word) for word in template]
+        if not any("{command}" in word for word in template):
+            argv += self._first_stage()
+        steering = sorted(item for item in os.environ.items() if _STEERING.fullmatch(item[0]))
+        return Route(self._key(node, argv, steering), argv)
+
+    def _explain(self, node: Node, finished: Finished) -> tuple[str, str]:
+        program, python = self.config.command[0], self.config.python
+        if finished.exit_code in (126, 127) and python in finished.stderr:
+            return f"there is no {python} there", "Install Python 3.8 or later, or set `python:` to its full path."
+        if re.search(r"(?i)syntax error|import", finished.stderr):
+            advice = "It hands its arguments to a shell: put {command} where they go"
+        elif finished.exit_code == 0:
+            advice = "It must pass its input on (docker needs -i), and ask for no terminal"
+        else:
+            advice = "Try it by hand, and log in first if it asks; Spin gives it no terminal"
+        return f"{program} did not reach the agent: {finished.last_words}", f"{advice}. See {self.config.source}."
