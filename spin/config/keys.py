@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spin.config import commands, scalars
+from spin.config import commands, scalars, schedulers
 from spin.config.hosts import parse_jump
 from spin.config.model import SetConfig
 from spin.config.nodes import name_nodes, read_hostfile, read_nodes
 from spin.config.spelling import suggest
 from spin.config.value import Value
 
-TRANSPORTS = ("openssh", "asyncssh", "local")
+TRANSPORTS = ("openssh", "asyncssh", "local", "kubernetes", "slurm", "command")
 
 Settings = dict[str, Any]  # what the readers return, by key
 
@@ -64,6 +64,13 @@ KEYS = {
     "python": Key(_program),
     "workdir": Key(lambda value: value.parse(scalars.parse_workdir)),
     "peer_ports": Key(lambda value: value.parse(scalars.parse_port_range)),
+    "selector": Key(schedulers.read_selector),
+    "namespace": Key(schedulers.read_namespace),
+    "context": Key(schedulers.read_context),
+    "container": Key(schedulers.read_container),
+    "job": Key(schedulers.read_job),
+    "made": Key(schedulers.read_made),
+    "command": Key(schedulers.read_command),
     "activate": Key(_shell_text, top_level=True),
     "setup": Key(commands.read_setup, top_level=True),
     "env": Key(commands.read_env, top_level=True),
@@ -89,9 +96,11 @@ def build_set(name: str, definition: Value, defaults: Settings, source: Path | N
     for key, own in read_settings(fields).items():
         settings[key] = settings.get(key, {}) | own if isinstance(own, dict) else own
 
+    schedulers.check_keys(settings.get("transport"), fields, definition)
+
     members = settings.pop("nodes", [])
     members = settings.pop("hostfile", members)
-    if not members:
+    if not members and settings.get("transport") not in schedulers.DISCOVERING:
         raise definition.key_error(f"set {name!r} has no nodes", "List them under `nodes`, or name a `hostfile`.")
     nodes = name_nodes(members + settings.pop("spares", []))
     return SetConfig(name, nodes[: len(members)], nodes[len(members) :], source=source, **settings)

@@ -55,6 +55,13 @@ class SetConfig:
     python: str = "python3"
     workdir: str = "~/spin/{project}"
     peer_ports: tuple[int, int] | None = None  # both ends included
+    selector: str | None = None  # this and the next three: which pods, for `kubernetes`
+    namespace: str | None = None
+    context: str | None = None
+    container: str | None = None
+    job: str | None = None  # the allocation's id or name, for `slurm`
+    made: str | None = None  # the id of the StatefulSet or allocation that `create` obtained
+    command: tuple[str, ...] = ()
     activate: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     setup: Setup | None = None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from spin.config import set_file
+from spin.config import schedulers, set_file
 from spin.config.keys import build_set
 from spin.config.model import Project, SetConfig
 from spin.config.nodes import read_nodes
@@ -34,36 +34,48 @@ def set_names(project: Project | None) -> list[str]:
     return _names(ProjectFile(project.root if project else None))
 
 
-def create_set(
-    name: str,
-    hosts: Sequence[str],
-    *,
-    identity: str | os.PathLike[str] | None = None,
-    jump: str | None = None,
-    workdir: str | None = None,
-    transport: str | None = None,
-) -> SetConfig:
+def create_set(name: str, hosts: Sequence[str], **keys: str | os.PathLike[str] | None) -> SetConfig:
     """Save one of the user's sets. Creating the same set again changes nothing."""
+    given = {key: os.fspath(text) for key, text in keys.items() if text is not None}
+    config = check_set(name, hosts, given)
+    if (saved := saved_set(name)) is None:
+        return save_set(name, hosts, given)
+    if saved != config:
+        raise _name_is_taken(name)
+    return config
+
+
+def check_set(name: str, hosts: Sequence[str], keys: Mapping[str, str]) -> SetConfig:
+    """What one of the user's sets would be."""
     if check_name(name, "set") == LOCAL:
         raise UsageError(f"the set {LOCAL!r} is built in", "Choose another name.")
-    if identity is not None:
-        identity = os.path.abspath(Value(os.fspath(identity)).path())
+    fields = {key: Value(text) for key, text in keys.items()}
+    if "identity" in keys:
+        identity = os.path.abspath(fields["identity"].path())
         if not os.path.isfile(identity):
             raise UsageError(f"there is no key file at {identity}", "Give the path of your private key.")
-    given = {"transport": transport, "identity": identity, "jump": jump, "workdir": workdir}
-    options = {key: text for key, text in given.items() if text is not None}
-    nodes = [hosts] if isinstance(hosts, str) else list(hosts)
+        fields["identity"] = Value(identity)
+    fields["nodes"] = Value([Value(host) for host in _listed(hosts)])
+    return build_set(name, Value(fields), {}, set_file.path_for(name))
 
-    path = set_file.path_for(name)
-    fields = {"nodes": Value([Value(host) for host in nodes])} | {key: Value(text) for key, text in options.items()}
-    config = build_set(name, Value(fields), {}, path)
-    if not os.path.lexists(path):
-        set_file.write(name, {"nodes": nodes, **options})
-    elif build_set(name, set_file.read(name), {}, path) != config:
-        raise UsageError(
-            f"a different set named {name!r} exists", f"Run `spinctl delete {name}` first, or edit {path}."
-        )
-    return config
+
+def save_set(name: str, hosts: Sequence[str], keys: Mapping[str, str]) -> SetConfig:
+    """Write these keys, keeping any others that the set's file has."""
+    identity = check_set(name, hosts, keys).identity
+    fields: dict[str, object] = {"nodes": _listed(hosts)} if hosts else {}
+    fields |= {**keys, "identity": identity} if identity else keys
+    if os.path.lexists(set_file.path_for(name)):
+        fields = {key: _plain(value) for key, value in set_file.read(name).mapping().items()} | fields
+    set_file.write(name, fields)
+    return build_set(name, set_file.read(name), {}, set_file.path_for(name))
+
+
+def renewable_set(name: str, keys: Mapping[str, str]) -> SetConfig | None:
+    """The set of this name whose nodes Spin obtained with these keys, if any. Raises if another has the name."""
+    wanted, saved = check_set(name, [], keys), saved_set(name)
+    if saved and (not saved.made or any(getattr(saved, key) != getattr(wanted, key) for key in keys)):
+        raise _name_is_taken(name)
+    return saved
 
 
 def delete_set(name: str, project: Project | None) -> None:
@@ -79,11 +91,33 @@ def delete_set(name: str, project: Project | None) -> None:
     raise _unknown_set(name, spin_yaml, project)
 
 
+def saved_set(name: str) -> SetConfig | None:
+    path = set_file.path_for(check_name(name, "set"))
+    return build_set(name, set_file.read(name), {}, path) if os.path.lexists(path) else None
+
+
+def _name_is_taken(name: str) -> UsageError:
+    advice = f"Run `spinctl delete {name}` first, or edit {set_file.path_for(name)}."
+    return UsageError(f"a different set named {name!r} exists", advice)
+
+
+def _listed(hosts: Sequence[str]) -> list[str]:
+    return [hosts] if isinstance(hosts, str) else list(hosts)
+
+
+def _plain(value: Value) -> object:
+    if isinstance(value.content, dict):
+        return {key: _plain(inner) for key, inner in value.content.items()}
+    return [_plain(item) for item in value.content] if isinstance(value.content, list) else value.content or ""
+
+
 def _names(spin_yaml: ProjectFile) -> list[str]:
     return list(dict.fromkeys([*spin_yaml.sets, *set_file.names(), LOCAL]))
 
 
 def _load(name: str, spin_yaml: ProjectFile) -> SetConfig:
+    if name in spin_yaml.sets:
+        schedulers.refuse_in_project(spin_yaml.sets[name])
     if name == LOCAL:
         return _load_local(spin_yaml)
     definition = spin_yaml.sets.get(name) or set_file.read(name)
