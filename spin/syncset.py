@@ -50,10 +50,11 @@ class SyncSet:
     """A project on a set of nodes. It keeps its connections until it is closed; jobs outlive it."""
 
     def __init__(self, settings: SetConfig, project: Project, reporter: Reporter | None = None) -> None:
-        self.config = settings
-        self.project = project
         reporter = reporter or Reporter()
-        self._target = Target(project, settings, Fleet(settings, reporter), reporter, config.owner())
+        fleet = Fleet(settings, reporter)
+        self.config = fleet.config
+        self.project = project
+        self._target = Target(project, self.config, fleet, reporter, config.owner())
 
     # Sets.
 

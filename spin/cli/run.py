@@ -22,6 +22,7 @@ from spin.cli.output import print_json, print_table
 from spin.config import fold_names
 from spin.errors import UsageError
 from spin.jobs.job import Job
+from spin.jobs.launch import as_start_errors
 
 _OPTIONS = [
     click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]"),
@@ -102,7 +103,9 @@ def run(set_name: str, argv: tuple[str, ...], **flags: Any) -> int:
       spinctl run myset --all --push -d --restarts 3 -- torchrun train.py
     """
     settings = _settings(**flags)
-    job = open_set(set_name).run(argv, **settings)
+    with as_start_errors():  # a scheduler may have no nodes to offer
+        syncset = open_set(set_name)
+    job = syncset.run(argv, **settings)
     if not flags["detach"]:
         return follow(set_name, [job], _announce, flags["interactive"])
     _announce(job)
@@ -132,7 +135,8 @@ def task(set_name: str, names: tuple[str, ...], arguments: list[str], rerun: boo
     \b
       spinctl task myset train -d -- --preset tiny
     """
-    syncset = open_set(set_name)
+    with as_start_errors():
+        syncset = open_set(set_name)
     if not names:
         defined = syncset.config.tasks
         if as_json:

@@ -27,6 +27,10 @@ class Transport(abc.ABC):
         self.reporter = reporter
         self._sockets = runtime_dir(os.environ.get("XDG_RUNTIME_DIR"))
 
+    def discover(self) -> SetConfig:
+        """The set with its nodes, which a scheduler may have to be asked for. Called once, first."""
+        return self.config
+
     @abc.abstractmethod
     def connect(self, node: Node) -> Link:
         """Reach the node's agent, starting it if need be. Raises Unreachable."""

@@ -81,9 +81,13 @@ def at_its_address(node: Node, contact: Any, loopback: bool) -> Any:
 
 class Fleet:
     def __init__(self, config: SetConfig, reporter: Reporter) -> None:
-        self.config = config
         self.reporter = reporter
-        self.transport = _transport_for(config, reporter)
+        self.transport = transport_for(config, reporter)
+        try:
+            self.config = config = self.transport.discover()
+        except BaseException:
+            self.transport.close()
+            raise
         self._links: dict[Node, Link] = {}
         self._connecting: dict[Node, threading.Lock] = collections.defaultdict(threading.Lock)
         self._sent_by_closed_links = 0
@@ -159,7 +163,7 @@ class Fleet:
         self.transport.close()
 
 
-def _transport_for(config: SetConfig, reporter: Reporter) -> Transport:
+def transport_for(config: SetConfig, reporter: Reporter) -> Transport:
     # Each is imported only if it is used: asyncssh alone takes longer to import than a warm command takes to run.
     has_ssh = any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
     name = config.transport or ("openssh" if has_ssh else "asyncssh")
@@ -171,6 +175,18 @@ def _transport_for(config: SetConfig, reporter: Reporter) -> Transport:
         from spin.transport.builtin_ssh import BuiltinSsh
 
         return BuiltinSsh(config, reporter)
+    if name == "kubernetes":
+        from spin.transport.kubernetes import Kubernetes
+
+        return Kubernetes(config, reporter)
+    if name == "slurm":
+        from spin.transport.slurm import Slurm
+
+        return Slurm(config, reporter)
+    if name == "command":
+        from spin.transport.command import Command
+
+        return Command(config, reporter)
     from spin.transport.openssh import OpenSsh
 
     return OpenSsh(config, reporter)
