@@ -25,6 +25,7 @@ from .session import Session
 from .shell import LoginEnvironment
 from .sync.browse import BrowseService
 from .sync.service import SyncService
+from .trunks.gateway import Gateway, GatewayService
 from .tunnels import TunnelService
 
 IDLE_LIMIT = 600.0
@@ -39,6 +40,7 @@ class Agent:
         self._login = LoginEnvironment()
         self._relay = Relay(places.node)
         self._room = WaitingRoom(places, self._relay.credentials)
+        self._gateway = Gateway()
         self._sessions: set[Session] = set()
         self._idle_since = time.monotonic()
         self._retire_by = float("-inf")
@@ -88,6 +90,7 @@ class Agent:
             **TunnelService(session).handlers(),
             **SyncService(session, self._relay).handlers(),
             **BrowseService(session, self._relay).handlers(),
+            **GatewayService(session, self._gateway, self._login).handlers(),
             **StartService(session, self._login, self._room).handlers(),
             **JobService(session).handlers(),
         }
@@ -101,7 +104,8 @@ class Agent:
         if self._sessions or control.has_supervisors() or not self._room.is_empty():
             self._idle_since = now
             return False
-        return now < self._retire_by or now - self._idle_since > IDLE_LIMIT or not self._reachable()
+        dismissed = now < self._retire_by or self._gateway.is_spent()
+        return dismissed or now - self._idle_since > IDLE_LIMIT or not self._reachable()
 
     def _reachable(self) -> bool:
         try:

@@ -15,7 +15,9 @@ import os
 import shlex
 import socket
 import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 import spin_agent
 from spin.errors import Unreachable
@@ -26,6 +28,14 @@ FIRST_STAGE = ["-I", "-S", "-X", "utf8", "-c", "import sys;exec(sys.stdin.buffer
 TIMEOUT = 60.0
 _NOISE_LIMIT = 1 << 20
 _archiving = threading.Lock()
+
+
+class Pipe(Protocol):
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def recv(self, size: int, /) -> bytes: ...
+
+    def close(self) -> None: ...
 
 
 def shell_command(python: str) -> str:
@@ -40,11 +50,17 @@ def agent_version() -> str:
 
 def greet(node: str, pipe: socket.socket, home: str = "", state: str = "") -> Link:
     """Turn a pipe to the first stage into a link. Raises OSError if the pipe closes, and the transport knows why."""
+    install(node, pipe, home, state)
+    return Link(node, Channel(pipe))
+
+
+def install(node: str, pipe: Pipe, home: str = "", state: str = "", far_end: Mapping[str, Any] | None = None) -> None:
+    """Leave the pipe leading to the agent; or, given the arguments of a `far_end`, to a trunk."""
     marker = f"spin-{os.urandom(8).hex()}"
     with _archiving:
         archive = _archive()
     sizes = len(archive), sum(len(data) for _, data in _sources())
-    call = f"install_and_bridge(*{(marker, agent_version(), *sizes, node, home, state)!a})"
+    call = f"install_and_bridge(*{(marker, agent_version(), *sizes, node, home, state, far_end)!a})"
     program = f"{Path(__file__).with_name('installer.py').read_text()}\n{call}"
     try:
         pipe.sendall(f"exec({program!a})\n".encode())
@@ -57,10 +73,9 @@ def greet(node: str, pipe: socket.socket, home: str = "", state: str = "") -> Li
     except BaseException:
         pipe.close()
         raise
-    return Link(node, Channel(pipe))
 
 
-def _next_answer(pipe: socket.socket, marker: str) -> list[str]:
+def _next_answer(pipe: Pipe, marker: str) -> list[str]:
     line = bytearray()
     for _ in range(_NOISE_LIMIT):
         byte = pipe.recv(1)  # frames follow the answer at once, and are not ours to read

@@ -8,6 +8,10 @@ import json
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def _source_size(folder: str) -> int:
     """Tells a whole agent from one that a power cut or a cleaner has been at."""
@@ -33,7 +37,14 @@ def _unpack(archive: bytes, folder: str, source_size: int) -> None:
 
 
 def install_and_bridge(
-    marker: str, version: str, size: int, source_size: int, node: str, home: str, state: str
+    marker: str,
+    version: str,
+    size: int,
+    source_size: int,
+    node: str,
+    home: str,
+    state: str,
+    trunk: "dict[str, Any] | None",
 ) -> None:
     def say(*words: str) -> None:
         os.write(1, ("\n" + marker + json.dumps(words) + "\n").encode())
@@ -52,7 +63,12 @@ def install_and_bridge(
         sys.path.insert(0, folder)
         from spin_agent import bridge, places
 
-        agent = bridge.connect(places.Places(node, home, state))
+        if trunk is None:
+            agent = bridge.connect(places.Places(node, home, state))
+        else:
+            from spin_agent.trunks import far_end
+
+            agent = far_end.connect(places.Places(node, home, state), **trunk)
     except OSError as error:
         say(
             "error",

@@ -47,16 +47,16 @@ def recover(folder: JobFolder, ancestor: int | None = None) -> None:
             kill_at = time.monotonic() + folder.spec()["grace"]
             processes.end(state["marker"], lambda: kill_at, ancestor)
             if not state["over"]:
-                _close(folder, state)
+                rebooted = state["supervisor"][0] != processes.boot_id()
+                close_record(folder, state, "the node restarted" if rebooted else "its supervisor was killed")
             for path in (state["socket"], f"{state['socket']}.stacks"):
                 records.remove(path)
         records.remove(lock_path)
 
 
-def _close(folder: JobFolder, state: State) -> None:
-    rebooted = state["supervisor"][0] != processes.boot_id()
+def close_record(folder: JobFolder, state: State, why: str) -> None:
     if state["outcome"] is None and state["node"] in state["plan"]["ranks"]:
-        state["outcome"] = verdict.lost("the node restarted" if rebooted else "its supervisor was killed")
+        state["outcome"] = verdict.lost(why)
         state["outcome_time"] = time.time()
     state["over"], state["ended"] = True, time.time()
     folder.save(state)
