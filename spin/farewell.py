@@ -10,15 +10,13 @@ from spin.reporter import Reporter
 from spin.transport.fleet import Fleet
 
 
-def warn_of_running_jobs(name: str, reporter: Reporter) -> None:
+def warn_of_running_jobs(name: str, reporter: Reporter, destroying: bool = False) -> None:
     """A set that is broken or unreachable must still be deletable, so nothing here raises."""
     with contextlib.suppress(SpinError):
-        config = load_set(name, None)
-        with contextlib.closing(Fleet(config, reporter)) as fleet:
-            answers = fleet.call_each(config.nodes + config.spares, "running")
+        with contextlib.closing(Fleet(load_set(name, None), reporter)) as fleet:
+            answers = fleet.call_each(fleet.config.nodes + fleet.config.spares, "running")
         if jobs := dict.fromkeys(job["id"] for answer in answers.values.values() for job in answer["jobs"]):
-            reporter.warn(
-                f"job {name_some(jobs)} is still running on {name}, and goes on; create the set again to reach it"
-            )
+            fate = "ends with its nodes" if destroying else "goes on; create the set again to reach it"
+            reporter.warn(f"job {name_some(jobs)} is still running on {name}, and {fate}")
         if answers.errors:
             reporter.warn(f"{fold_names(node.name for node in answers.errors)} did not answer, and may be running jobs")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
+    from spin.clusters import Obtained
     from spin.forward import Forwarding
     from spin.health.findings import Checkup
     from spin.jobs.catalog import Catalog, JobList
@@ -67,26 +68,67 @@ class SyncSet:
     @staticmethod
     def create(
         name: str,
-        hosts: Sequence[str],
+        hosts: Sequence[str] = (),
         *,
         identity: str | None = None,
         jump: str | None = None,
         workdir: str | None = None,
         transport: str | None = None,
+        **keys: str | None,
     ) -> SetConfig:
-        return config.create_set(name, hosts, identity=identity, jump=jump, workdir=workdir, transport=transport)
+        """Name nodes that exist. `keys` are further keys of a set, such as `selector`, `job` or `command`."""
+        ssh = {"identity": identity, "jump": jump}
+        return config.create_set(name, hosts, transport=transport, **ssh, workdir=workdir, **keys)
+
+    @staticmethod
+    def create_kubernetes(
+        name: str,
+        *,
+        image: str,
+        replicas: int,
+        gpus: int = 0,
+        wait: Duration = "10m",
+        dry_run: bool = False,
+        reporter: Reporter | None = None,
+        **keys: str | None,
+    ) -> Obtained:
+        """Make a set of new pods, and wait until they are ready. `keys` are the set's, such as `namespace`."""
+        from spin import clusters
+
+        patience = seconds(wait) or 0.0
+        return clusters.make_pods(name, image, replicas, gpus, keys, patience, dry_run, reporter or Reporter())
+
+    @staticmethod
+    def create_slurm(
+        name: str,
+        salloc_args: Sequence[str] = (),
+        *,
+        dry_run: bool = False,
+        reporter: Reporter | None = None,
+        **keys: str | None,
+    ) -> Obtained:
+        """Make a set of a new allocation, waiting in Slurm's queue. `keys` are the set's, such as `jump`."""
+        from spin import clusters
+
+        return clusters.allocate(name, salloc_args, keys, dry_run, reporter or Reporter())
 
     @staticmethod
     def list(folder: Folder = None) -> Sequence[SetConfig]:
         return config.list_sets(_project_if_any(folder))
 
     @staticmethod
-    def delete(name: str, folder: Folder = None, *, reporter: Reporter | None = None) -> None:
-        """Forget one of the user's sets. Nothing on its nodes changes."""
+    def delete(name: str, folder: Folder = None, *, destroy: bool = False, reporter: Reporter | None = None) -> None:
+        """Forget one of the user's sets. Its nodes stay as they are, unless Spin obtained them and is to `destroy`."""
+        from spin import clusters
         from spin.farewell import warn_of_running_jobs
 
         project = _project_if_any(folder)
-        warn_of_running_jobs(name, reporter or Reporter())
+        reporter = reporter or Reporter()
+        if destroy:
+            clusters.destroy(name, project, reporter)
+        else:
+            warn_of_running_jobs(name, reporter)
+            clusters.warn_of_leftovers(name, reporter)
         config.delete_set(name, project)
 
     def close(self) -> None:
