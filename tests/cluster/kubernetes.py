@@ -9,10 +9,11 @@ from . import cgroups, control_plane, machine, processes
 from .base import CONTROLLER, MARKER, SYSTEM_PATH, Cluster, node_path
 from .namespace import NamespaceCluster
 from .network import SYSTEM_ENV, Network
-from .pod_image import BUSYBOX, write_image
+from .pod_image import BUSYBOX, python_files, write_image
 from .waiting import wait_until
 
 IMAGE = "localhost/busybox:1"  # it has no Python, until `lend_python` mounts this machine's
+PYTHON_IMAGE = "localhost/python:1"
 SELECTOR = "app=nodes"
 _MACHINE = "machine"
 _FIRST_PROCESS = ["/busybox", "sh", "-c", "while :; do /busybox sleep 3600 & wait; done"]
@@ -82,8 +83,12 @@ class KubernetesCluster(Cluster):
         self._network = Network(self.root.name, [_MACHINE])
         self._cleanup.callback(self._network.remove)
         self._network.build()
-        env = {"PATH": node_path(self._venv), "HOME": machine.HOME}
-        write_image(folder / "image.tar", IMAGE, env=env, user_lines=f"root:x:0:0::{machine.HOME}:/bin/sh\n")
+        common = {
+            "env": {"PATH": node_path(self._venv), "HOME": machine.HOME},
+            "user_lines": f"root:x:0:0::{machine.HOME}:/bin/sh\n",
+        }
+        write_image(folder / "busybox.tar", IMAGE, **common)
+        write_image(folder / "python.tar", PYTHON_IMAGE, **common, host_files=python_files())
         self._boot(folder, control_plane.configure(folder, self._network.addresses[_MACHINE], IMAGE))
         if self.names:
             self.apply(*map(self._node_pod, self.names))

@@ -3,20 +3,27 @@
 import hashlib
 import io
 import json
+import os
 import platform
+import re
 import subprocess
+import sys
+import sysconfig
 import tarfile
 from pathlib import Path
 
 BUSYBOX = "/bin/busybox"
 
 
-def write_image(path, name, *, env, user_lines):
+def write_image(path, name, *, env, user_lines, host_files=()):
     """Write it as an archive that `ctr images import` reads. Left to itself, it sleeps, as a pause image must."""
     applets = subprocess.run([BUSYBOX, "--list"], capture_output=True, text=True, check=True).stdout.split()
     links = {folder: f"usr/{folder}" for folder in ("bin", "sbin", "lib", "lib64")}
     links |= {f"usr/bin/{applet}": "/busybox" for applet in applets}
+    if host_files:
+        links["usr/bin/python3"] = str(Path(sys.executable).resolve())
     files = {"busybox": Path(BUSYBOX).read_bytes(), "etc/passwd": user_lines.encode()}
+    files |= {str(target).lstrip("/"): source.read_bytes() for target, source in host_files}
     layer = _archive(files, links, folders=["usr", "usr/bin", "etc", "tmp", "srv"])
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
@@ -27,6 +34,19 @@ def write_image(path, name, *, env, user_lines):
     manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     described = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
     path.write_bytes(_archive({"layer.tar": layer, **described}, {}, []))
+
+
+def python_files():
+    """This Python with its standard library and the libraries that they load, as (path in the image, path here)."""
+    program, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
+    unwanted = {"site-packages", "test", "idlelib", "tkinter", "lib2to3", "ensurepip"}
+    files = [program]
+    for folder, inner, names in os.walk(library):
+        inner[:] = set(inner) - unwanted
+        files += [Path(folder, name) for name in names if name.endswith((".py", ".so", ".pyc")) and ".opt-" not in name]
+    linked = subprocess.run(["ldd", program, *library.glob("lib-dynload/*.so")], capture_output=True, text=True).stdout
+    files += map(Path, set(re.findall(r"(/\S+) \(0x", linked)))
+    return [(re.sub("^/lib", "/usr/lib", str(file)), file) for file in files]
 
 
 def _archive(files, links, folders):

@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import shutil
@@ -38,6 +39,11 @@ class SlurmCluster(NamespaceCluster):
     def allocate(self, *arguments):
         """Obtain an allocation, and return its id."""
         return re.search(r"Granted job allocation (\d+)", self.slurm("salloc", "--no-shell", *arguments))[1]
+
+    @functools.cached_property
+    def whole_allocation(self):
+        """The id of one that holds every node, for tests to share."""
+        return self.allocate(f"--nodes={len(self.names)}", "--exclusive")
 
     def cancel_all(self):
         self.slurm("scancel", "--me")
