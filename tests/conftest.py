@@ -9,6 +9,8 @@ import sys
 import pytest
 
 from tests.cluster import LocalCluster, LoopbackCluster, NamespaceCluster
+from tests.cluster.kubernetes import SELECTOR
+from tests.cluster.schedulers import KINDS, Schedulers
 from tests.world import World
 
 SHARED_NODES = 4
@@ -47,9 +49,41 @@ def shared_cluster():
         yield get
 
 
-@pytest.fixture(params=["local", "openssh", "asyncssh"])
-def world(request, shared_cluster):
+@pytest.fixture(scope="session")
+def scheduler():
+    """`scheduler("slurm")` is a real one. It takes the place of the one before."""
+    with contextlib.closing(Schedulers(SHARED_NODES)) as schedulers:
+
+        def get(transport, **options):
+            require(KINDS[transport].available())
+            return schedulers.get(transport, **options)
+
+        yield get
+
+
+def pytest_collection_modifyitems(items):
+    """Keep the tests of each scheduler together, so that it starts once."""
+
+    def cluster_of(item):
+        world = getattr(item, "callspec", None) and item.callspec.params.get("world")
+        return (
+            (world, 0) if world in KINDS else next(((kind, 1) for kind in KINDS if kind in item.fixturenames), ("", 0))
+        )
+
+    items.sort(key=cluster_of)
+
+
+@pytest.fixture(
+    params=["local", "openssh", "asyncssh", *(pytest.param(kind, marks=pytest.mark.clusters) for kind in KINDS)]
+)
+def world(request, shared_cluster, scheduler):
     """Two nodes (of four), over every transport. Without root or sshd, the ssh binary talks to asyncssh's server."""
+    if request.param in KINDS:
+        cluster = scheduler(request.param)
+        with contextlib.closing(World(cluster, request.param)) as world:
+            world.configure(**{"job": cluster.whole_allocation} if request.param == "slurm" else {"selector": SELECTOR})
+            yield world
+        return
     kind = LocalCluster if request.param == "local" else LoopbackCluster
     if request.param == "openssh":
         require(not shutil.which("ssh") and "there is no ssh")
