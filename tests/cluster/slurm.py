@@ -11,6 +11,7 @@ from .network import SYSTEM_ENV
 from .waiting import wait_until
 
 _SERVERS = ("munged", "slurmctld", "slurmd", "slurmstepd")
+_SERVER_TITLE = re.compile(rf"(\S*/|\S*: )?({'|'.join(_SERVERS)}|slurmscriptd|nsenter)\b")
 
 
 class SlurmCluster(NamespaceCluster):
@@ -114,5 +115,4 @@ class SlurmCluster(NamespaceCluster):
 
     def _server_pids(self):
         running = processes.describe(self._pids([CONTROLLER, *self.names]))
-        names = {process.pid: os.path.basename("".join(process.cmdline[:1])) for process in running}
-        return super()._server_pids() | {pid for pid, name in names.items() if name.startswith(_SERVERS)}
+        return super()._server_pids() | {one.pid for one in running if _SERVER_TITLE.match(" ".join(one.cmdline))}

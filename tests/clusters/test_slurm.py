@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import sys
@@ -27,8 +28,15 @@ def steps(slurm):
     return slurm.slurm("squeue", "--steps", "--noheader", "--format=%i@%N").split()
 
 
-def spins_processes(slurm):
-    return [one.cmdline for one in slurm.processes() if not one.cmdline[0].startswith(("ssh", "sshd"))]
+def await_nothing_left(slurm):
+    """But for ssh, whose masters end by themselves."""
+
+    def left():
+        return [line[:200] for one in slurm.processes() if not (line := " ".join(one.cmdline)).startswith("ssh")]
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not left(), "Spin's processes to end", timeout=60)
+    assert not left()
 
 
 def test_create_obtains_an_allocation_and_destroy_leaves_nothing(user, slurm):
@@ -37,7 +45,7 @@ def test_create_obtains_an_allocation_and_destroy_leaves_nothing(user, slurm):
     assert "still has allocation" in user.create("--slurm", "--", "-N1", code=2).stderr
     job = user.detach("--all", "--push", "--", *WAITS)
     assert f"job {job} is still running" in user.spin("delete", "--destroy").stderr
-    wait_until(lambda: not spins_processes(slurm), "all of Spin's processes to end")
+    await_nothing_left(slurm)
     wait_until(lambda: not slurm.slurm("squeue", "--noheader"), "the allocation to end")
     assert not user.set_file.exists()
 
@@ -90,7 +98,7 @@ def test_a_laptop_works_through_the_login_host_and_may_go_away(user, slurm):
     user.spin("exec", "--", "touch", "go")
     assert user.spin("logs", job, "--follow").stdout.count("finished") == 2
     user.spin("delete", "--destroy")
-    wait_until(lambda: not spins_processes(slurm), "all of Spin's processes to end")
+    await_nothing_left(slurm)
 
 
 def test_an_allocation_that_ends_under_a_job_is_blamed_and_its_records_stay_readable(user, slurm):
@@ -110,7 +118,7 @@ def test_an_allocation_that_ends_under_a_job_is_blamed_and_its_records_stay_read
     for command in ("run", "exec"):
         assert "Obtain another" in user.spin(command, "--", "touch", "on-the-login-host", code=125).stderr
     assert not (user.workspace("node0") / "on-the-login-host").exists()
-    wait_until(lambda: not spins_processes(slurm), "all of Spin's processes to end")
+    await_nothing_left(slurm)
     user.create("--slurm", "--", "--nodelist=node2")
     assert user.names() == ["node2"]
 
