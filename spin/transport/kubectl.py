@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import subprocess
 from typing import Any
@@ -53,7 +54,7 @@ def run(config: SetConfig, *arguments: str, input: str | None = None) -> str:
 
 def get(config: SetConfig, kind: str, *arguments: str) -> list[dict[str, Any]]:
     # With a timeout flag, kubectl inside a pod would no longer fall back on its service account.
-    timeout = [] if config.context is None else [_REQUEST_TIMEOUT]
+    timeout = [] if "KUBERNETES_SERVICE_HOST" in os.environ else [_REQUEST_TIMEOUT]
     items: list[dict[str, Any]] = json.loads(run(config, "get", kind, "--output=json", *timeout, *arguments))["items"]
     return items
 

@@ -13,7 +13,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from spin.config import Node, SetConfig
-from spin.errors import Refused, Unreachable, UsageError
+from spin.errors import Unreachable, UsageError
 from spin.transport import squeue
 from spin.transport.carried import Carried
 from spin.transport.discovery import with_nodes
@@ -59,7 +59,6 @@ class Slurm(Carried):
         link = self._dial(node, self._route(node), _Records)
         assert isinstance(link, _Records)
         link.why = str(self._allocation["ended"])
-        link.call("retire")
         return link
 
     def _look_up(self, reference: str) -> None:
@@ -96,7 +95,7 @@ class Slurm(Carried):
         allocation = self._allocation
         key = self._key(node, node.host, allocation, self.config.python, os.environ.get("SLURM_CONF"))
         if allocation["ended"]:
-            return Route(key, self.gateway.first_stage(), {"slurm": allocation}, idle_limit=1.0)
+            return Route(key, self.gateway.first_stage(), {"slurm": allocation}, idle_limit=3.0)
         argv = ["srun", f"--jobid={allocation['id']}", f"--nodelist={node.host}", *_STEP, "--", *self._first_stage()]
         return Route(key, argv, {"slurm": allocation}, holds_jobs=True)
 
@@ -117,5 +116,5 @@ class _Records(Link):
 
     def send(self, op: str, payload: bytes = b"", /, **args: Any) -> Pending:
         if op not in _READING | _TIDYING:
-            raise Refused(self.why, _NEW_ONE, "ended", nodes=[self.node])
+            raise Unreachable(self.why, _NEW_ONE, nodes=[self.node])
         return super().send(op, payload, **args)

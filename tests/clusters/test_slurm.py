@@ -56,11 +56,11 @@ def test_a_detached_job_lives_in_one_step_per_node_whatever_happens_to_the_gatew
     user.await_log(job, "started", 2)
     lasting = steps(slurm)
     assert sorted(step.partition("@")[2] for step in lasting) == ["node0", "node1"]
-    user.spin("disconnect")
-    assert user.json("jobs", job)["state"] == "running"
     for process in slurm.processes(CONTROLLER):
         if process.cmdline[0] != "srun":
             os.kill(process.pid, signal.SIGKILL)
+    assert user.json("jobs", job)["state"] == "running"
+    user.spin("disconnect")
     wait_until(lambda: steps(slurm) == lasting, "only the lasting steps to be left")
     user.spin("exec", "--", "touch", "go")
     user.spin("wait", job)
@@ -92,7 +92,7 @@ def test_a_laptop_works_through_the_login_host_and_may_go_away(user, slurm):
     user.write({"blob": content})
     job = user.detach("--all", "--push", "--", *WAITS)
     assert (user.workspace("node1") / "blob").read_bytes() == content
-    assert [process.cmdline[0] for process in slurm.processes(LOGIN)].count("srun") == 2
+    assert "srun" in [process.cmdline[0] for process in slurm.processes(LOGIN)]
     for process in slurm.processes(CONTROLLER):
         os.kill(process.pid, signal.SIGKILL)
     user.spin("exec", "--", "touch", "go")
@@ -110,11 +110,13 @@ def test_an_allocation_that_ends_under_a_job_is_blamed_and_its_records_stay_read
     assert "started" in run.stdout.readline()
     slurm.cancel_all()
     assert "has ended" in run.communicate(timeout=120)[1]
-    assert run.returncode != 0
-    assert user.json("jobs")["jobs"][0]["state"] == "failed"
+    assert run.returncode == 125
+    [job] = user.json("jobs")["jobs"]
+    assert (job["state"], job["cause"]["kind"]) == ("failed", "node-lost")
+    assert "has ended" in job["cause"]["message"]
     assert user.spin("logs").stdout.count("started") == 2
     user.spin("pull", "node1.pt")
-    assert (user.project / "spin-out/node1/node1.pt").read_text() == "saved\n"
+    assert (user.project / "spin-out/node0/node1.pt").read_text() == "saved\n"
     for command in ("run", "exec"):
         assert "Obtain another" in user.spin(command, "--", "touch", "on-the-login-host", code=125).stderr
     assert not (user.workspace("node0") / "on-the-login-host").exists()

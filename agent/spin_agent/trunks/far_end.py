@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 
 from .. import bridge
-from ..channel import Channel, in_background
+from ..channel import Channel, in_background, request
 from ..places import AGENT_ROOT, Places
 from . import allocation
 from .trunk import Stream, Trunk, splice
@@ -22,11 +23,11 @@ def connect(places: Places, slurm: allocation.Allocation | None = None) -> socke
         allocation.outlast_descendants()
     inner, outer = socket.socketpair()
     inner.settimeout(_SILENCE_LIMIT)
-    in_background(_serve, Channel(inner), places.socket(AGENT_ROOT))
+    in_background(_serve, Channel(inner), places.socket(AGENT_ROOT), bool(slurm and slurm["ended"]))
     return outer
 
 
-def _serve(channel: Channel, agent_socket: str) -> None:
+def _serve(channel: Channel, agent_socket: str, on_login_host: bool) -> None:
     trunk = Trunk(channel)
 
     def accept(stream: Stream) -> None:
@@ -36,4 +37,13 @@ def _serve(channel: Channel, agent_socket: str) -> None:
             trunk.close()  # the agent is gone, and this process has too many threads to fork another
 
     trunk.serve(accept)
+    if on_login_host:
+        _retire(agent_socket)
     channel.close()
+
+
+def _retire(agent_socket: str) -> None:
+    with contextlib.suppress(OSError), contextlib.closing(Channel.to_path(agent_socket, _SILENCE_LIMIT)) as agent:
+        agent.send(request(0, "retire", {}))
+        while "id" not in agent.receive().header:  # past its greeting and heartbeats
+            pass
