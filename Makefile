@@ -12,7 +12,10 @@ test: .venv/.dev
 	$(PYTEST)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not clusters"
+
+test-clusters: .venv/.dev
+	$(BIN)/pytest -m "clusters and not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check
