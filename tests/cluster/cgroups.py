@@ -8,6 +8,7 @@ from pathlib import Path
 from .waiting import wait_until
 
 _MOUNTS = Path("/sys/fs/cgroup")
+_BUSY_PROCESSES = 6
 
 
 def unavailable():
@@ -29,6 +30,8 @@ class Cgroups:
             if options == "cpuset":  # a new one has no cores and no memory
                 for name in ("cpuset.cpus", "cpuset.mems"):
                     (folder / name).write_text((folder.parent / name).read_text())
+            if "cpu" in options.split(","):  # or on a busy machine all its processes together would count as one
+                (folder / "cpu.shares").write_text(str(1024 * _BUSY_PROCESSES))
 
     def command(self, enter, shell_text):
         """The argv that runs shell text behind the prefix `enter`, seeing these groups as the roots of all."""
