@@ -116,6 +116,7 @@ class KubernetesCluster(Cluster):
         self.home(name).mkdir(parents=True)
         pod = self.pod(name, dict([SELECTOR.split("=")]), env=[{"name": MARKER, "value": str(self.root / name)}])
         _mount(self.lend_python(pod["spec"]), self.home(name), machine.HOME)
+        _mount(pod["spec"], self.root, self.root)  # as on the other clusters, tests may put files there
         return pod
 
 
