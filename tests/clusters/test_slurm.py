@@ -117,8 +117,8 @@ def test_an_allocation_that_ends_under_a_job_is_blamed_and_its_records_stay_read
     assert user.spin("logs").stdout.count("started") == 2
     user.spin("pull", "node1.pt")
     assert (user.project / "spin-out/node0/node1.pt").read_text() == "saved\n"
-    for command in ("run", "exec"):
-        assert "Obtain another" in user.spin(command, "--", "touch", "on-the-login-host", code=125).stderr
+    for command, code in (("run", 125), ("exec", 1)):
+        assert "Obtain another" in user.spin(command, "--", "touch", "on-the-login-host", code=code).stderr
     assert not (user.workspace("node0") / "on-the-login-host").exists()
     await_nothing_left(slurm)
     user.create("--slurm", "--", "--nodelist=node2")
