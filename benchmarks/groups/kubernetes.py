@@ -56,12 +56,12 @@ def push(settings):
         time_kubectl_cp(lab)
         trees.settle()
         lab.spin("push")
+        trees.check_copies(project, lab.workspaces() + peers.copies(lab))
         ours, theirs = interleave(
             settings.repeats,
             lambda: edit_and(lambda: lab.time_spin("push"), project, lab.workspaces()),
             lambda: edit_and(lambda: time_kubectl_cp(lab), project, peers.copies(lab)),
         )
-        trees.check_copies(project, lab.workspaces() + peers.copies(lab))
     edit, first = f"one-line edit, {PODS} pods, warm", f"first push, {PODS} pods: sent to the API server"
     yield Row(edit, "s", seconds(ours), "kubectl cp", seconds(theirs), ratio_at_most(0.5))
     yield Row(first, "MB", megabytes_sent([to_all]), "Spin, 1 pod", megabytes_sent([to_one]), ratio_at_most(1.3))
