@@ -31,7 +31,7 @@ def main():
     results = campaign.run(campaign.draw(arguments.faults, arguments.seed), arguments.parallel, report)
     print(campaign.table(results))
     lines, in_flight = sum(one.lines for one in results), sum(one.in_flight for one in results)
-    print(f"\n{lines} lines were printed; {in_flight} were still in the pipe of a supervisor when it died")
+    print(f"\n{lines} lines were printed; {in_flight} were still in a pipe when their node crashed")
     print(f"seed {arguments.seed}, {time.monotonic() - began:.0f} s")
     sys.exit(any(one.misses for one in results))
 

@@ -14,7 +14,7 @@ from tests.world import World
 NODES = 4
 TARGETS = ("orphan", "log line", "stuck", "wrong verdict")
 _PATIENCE = 120.0
-_IN_FLIGHT = 1.0  # seconds; what a killed supervisor had not yet read from its pipe cannot have been stored
+_IN_FLIGHT = 1.0  # seconds; what was still in the pipe when a node lost power cannot have been stored
 
 
 class Scenario(NamedTuple):

@@ -1,4 +1,7 @@
 import signal
+import sys
+
+import pytest
 
 from tests.cluster import wait_until
 from tests.transport.terminal import Terminal
@@ -58,3 +61,16 @@ def test_a_shell_can_open_where_an_isolated_job_ran(local_world):
     terminal = Terminal(local_world, "shell", "--job", job)
     terminal.answer("", "cat result; exit")
     assert "from-the-job" in terminal.finish()
+
+
+@pytest.mark.parametrize(("answer", "code", "state"), [("", 0, "running"), ("s", 130, "stopped")])
+def test_ctrl_c_on_an_old_job_asks_first(local_world, answer, code, state):
+    every_job_is_old = "import spin.cli.follow; spin.cli.follow._WORTH_ASKING = 0; spin.cli.main()"
+    script = "echo up; sleep 600"
+    terminal = Terminal(local_world, "run", "--", "sh", "-c", script, program=[sys.executable, "-c", every_job_is_old])
+    shows(terminal, "up")
+    terminal.child.send_signal(signal.SIGINT)
+    terminal.answer("detach or stop?", answer)
+    terminal.finish(code)
+    assert local_world.json("jobs")["jobs"][0]["state"] == state
+    local_world.spin("stop")

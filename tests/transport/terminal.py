@@ -13,12 +13,12 @@ from tests.world import SPINCTL
 class Terminal:
     """Runs one spinctl command on `myset`, with the terminal as all three of its streams."""
 
-    def __init__(self, world, command, *arguments, env=None):
+    def __init__(self, world, command, *arguments, env=None, program=(SPINCTL,)):
         self._master, slave = pty.openpty()
         self._shown = bytearray()
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], slave)
         options = {"env": {"TERM": "xterm", **(env or {})}, "start_new_session": True, **streams}
-        self.child = world.start_program([SPINCTL, command, "myset", *arguments], **options)
+        self.child = world.start_program([*program, command, "myset", *arguments], **options)
         os.close(slave)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

@@ -21,13 +21,12 @@ from .masking import Masker
 from .model import Outcome, outcome
 
 _F_SETPIPE_SZ = 1031
-_LAST_WORDS = (
-    5.0  # seconds of the latest output in which a traceback is taken for a fault, rather than one that was caught
-)
+_LAST_WORDS = 5.0  # seconds of the latest output; an earlier traceback was caught, and is no fault
 
 
 class Attempt:
-    def __init__(self, log: LogWriter, marker: str, secrets: Iterable[str], terminal_size: list[int] | None) -> None:
+    def __init__(self, log: LogWriter, marker: str, secrets: Iterable[str], ends: tuple[int, int]) -> None:
+        """`ends` are those of the pipe or terminal that the output goes through. They are closed with the attempt."""
         self.log = log
         self.last_output = time.monotonic()
         self.exit_code: int | None = None
@@ -35,7 +34,7 @@ class Attempt:
         self._watches_torchrun = False
         self._marker = marker
         self._masker = Masker(secrets)
-        self._has_terminal = terminal_size is not None
+        self._has_terminal = os.isatty(ends[1])
         self._halted_by: str | None = None
         self._done = threading.Event()
         self._exited_at = self._last_oom_kill = float("-inf")
@@ -43,7 +42,8 @@ class Attempt:
         self._reaper: threading.Thread | None = None
         self._cleared = False
         self._draining = False
-        self._reading, self._writing = terminal.open_terminal(terminal_size) if terminal_size else os.pipe()
+        self._reading, self._writing = ends
+        self._alarm, self._ring = os.pipe()
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._reading, _F_SETPIPE_SZ, 1 << 20)  # rides out a slow disk
         self._pump = in_background(self._copy_output)
@@ -102,10 +102,12 @@ class Attempt:
         processes.end(self._marker, kill_at, os.getpid())
         if self._reaper:
             self._reaper.join(timeout=5)  # it returns at once, unless a child is beyond our signals
-        self._cleared = True  # EOF may never come: the pipe can be handed to a process outside the job
+        self._cleared = True
         os.close(self._writing)
+        os.close(self._ring)  # the pipe itself never ends, since the next attempt uses it too
         self._pump.join()
         os.close(self._reading)
+        os.close(self._alarm)
         self.log.write(self._masker.finish())
         self.log.close()
 
@@ -138,12 +140,7 @@ class Attempt:
             time.sleep(0.001)
 
     def _copy_output(self) -> None:
-        while True:
-            cleared = self._cleared
-            if not select.select([self._reading], [], [], 0 if cleared else 1.0)[0]:
-                if cleared:
-                    return
-                continue
+        while self._reading in select.select([self._reading, self._alarm], [], [])[0]:
             self._draining = True
             data = terminal.read(self._reading)
             if not data:
@@ -153,7 +150,7 @@ class Attempt:
             if self._watches_torchrun and is_ending_workers(data):
                 self.on_failing()
             self._draining = False
-            if len(data) < 4096 and not cleared:
+            if len(data) < 4096 and not self._cleared:
                 time.sleep(0.002)  # a job that prints line by line then costs one write for many
 
     def _reap(self, child: subprocess.Popen[bytes]) -> None:

@@ -21,6 +21,8 @@ from .claims import Claim
 from .folder import JobFolder, is_supervised
 from .model import Seat, Spec, State
 
+_KEEPERS_HEAD_START = 0.7
+
 _children: set[subprocess.Popen[bytes]] = set()
 _recoveries: dict[str, threading.Thread] = {}
 _lock = threading.Lock()
@@ -86,6 +88,14 @@ def stop(job: str, state: State, reason: str, grace: float | None, lost: list[st
             processes.send(state["supervisor"][1], signal.SIGKILL)  # /tmp was cleaned; its keeper ends the job
 
 
+def _recover_unless_kept(folder: JobFolder) -> None:
+    """A keeper does it better, since it has the rest of the output. So it gets a moment to start."""
+    state = folder.state()
+    if state and state["supervisor"][0] == processes.boot_id() and not state["queued"]:
+        time.sleep(_KEEPERS_HEAD_START)
+    keeper.recover(folder)
+
+
 def current_state(folder: JobFolder) -> State | None:
     """The state, after closing the record of a job whose supervisor has died."""
     state = folder.state()
@@ -93,7 +103,7 @@ def current_state(folder: JobFolder) -> State | None:
         return state
     with _lock:
         if folder.path not in _recoveries or not _recoveries[folder.path].is_alive():
-            _recoveries[folder.path] = in_background(keeper.recover, folder)
+            _recoveries[folder.path] = in_background(_recover_unless_kept, folder)
         recovery = _recoveries[folder.path]
     recovery.join(1.0)  # orphans that use their grace keep the job "running" until they are gone
     return folder.state()

@@ -1,41 +1,60 @@
 """What happens when a supervisor dies: its job's processes are ended, and its record is closed.
 
-The keeper is the supervisor's parent, a sleeping `sh` that adopts its orphans. If the keeper is gone too (a reboot),
-the agent does the same on first seeing the record.
+The keeper is the supervisor's parent, a sleeping `sh` that adopts its orphans. It also holds the job's output pipe, so
+that a worker can still print, and save, when it gets TERM. If the keeper is gone too (a reboot), the agent closes the
+record on first seeing it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
+import threading
 import time
 from typing import Callable
 
 from .. import processes, records
+from ..channel import in_background
 from ..places import agent_command, runtime_dir
-from . import verdict
+from ..refusal import Refusal
+from . import log, verdict
 from .folder import JobFolder, is_supervised
 from .model import State
 
 
-def fork_under_keeper(folder: str) -> Callable[[], object]:
+def fork_under_keeper(folder: str, output: int) -> Callable[[], object]:
     """Turn this process into the keeper, and go on in its child. Returns the function that sends the keeper home."""
     processes.adopt_orphans()
     reading, writing = os.pipe()
     if os.fork():
         os.dup2(reading, 0)
+        os.set_inheritable(output, True)
         script = 'read -r _ || exec "$@"'  # the pipe closes without a line only if the supervisor dies
-        os.execv("/bin/sh", ["sh", "-c", script, "spin-keeper", *agent_command("jobs.keeper", folder)])
+        os.execv("/bin/sh", ["sh", "-c", script, "spin-keeper", *agent_command("jobs.keeper", folder, str(output))])
     os.close(reading)
     processes.adopt_orphans()
     return lambda: os.write(writing, b"\n")
 
 
-def main(path: str) -> None:
-    recover(JobFolder(path), ancestor=os.getpid())
+def main(path: str, output: str) -> None:
+    folder = JobFolder(path)
+    recover(folder, os.getpid(), in_background(_store_last_output, folder, int(output)))
 
 
-def recover(folder: JobFolder, ancestor: int | None = None) -> None:
+def _store_last_output(folder: JobFolder, output: int) -> None:
+    writer = None
+    with contextlib.suppress(OSError, Refusal):
+        spec, attempts = folder.spec(), folder.attempts()
+        if attempts and not spec["secrets"]:  # their values went with the supervisor, so they cannot be masked
+            last = folder.attempt(attempts[-1])
+            writer = log.LogWriter(last, spec["log_limit"], log.end(last))
+    while data := os.read(output, 1 << 20):
+        if writer:
+            writer.write(data)
+
+
+def recover(folder: JobFolder, ancestor: int | None = None, logger: threading.Thread | None = None) -> None:
     state = folder.state()
     if state is None:
         return
@@ -46,6 +65,8 @@ def recover(folder: JobFolder, ancestor: int | None = None) -> None:
         if state and (ancestor or not is_supervised(state)):
             kill_at = time.monotonic() + folder.spec()["grace"]
             processes.end(state["marker"], lambda: kill_at, ancestor)
+            if logger:
+                logger.join(5)
             if not state["over"]:
                 rebooted = state["supervisor"][0] != processes.boot_id()
                 close_record(folder, state, "the node restarted" if rebooted else "its supervisor was killed")

@@ -6,12 +6,12 @@ import os
 import time
 from typing import Callable
 
-from .. import processes, records
+from .. import processes, records, terminal
 from ..refusal import Refusal
 from ..shell import bash_or_sh
 from . import environment, stacks
 from .attempt import Attempt
-from .folder import JobFolder
+from .folder import JobFolder, first_plan
 from .log import LogWriter
 from .model import Outcome, Plan, Seat, Spec, Stack, Verdict, fault, outcome
 
@@ -20,20 +20,22 @@ _FOR_OTHERS_STACKS = 1.5  # ending our workers breaks the collective that a slow
 
 
 class Runner:
-    def __init__(self, spec: Spec, seat: Seat, folder: JobFolder, cwd: str, stacks_file: str, plan: Plan) -> None:
+    def __init__(
+        self, spec: Spec, seat: Seat, folder: JobFolder, cwd: str, stacks_file: str, pipe: tuple[int, int]
+    ) -> None:
         """Does now all that could fail at the start, so that the job starts on all nodes or on none."""
         self.marker = os.urandom(8).hex()
         self.log_sizes: dict[str, int] = {}
         self._spec, self._seat, self._folder, self._cwd, self._stacks_file = spec, seat, folder, cwd, stacks_file
+        self._pipe = pipe
         records.write_atomically(stacks_file, b"", durable=False)
-        self._command = environment.build(spec, seat, plan, cwd, self.marker, stacks_file)
+        self._command = environment.build(spec, seat, first_plan(spec), cwd, self.marker, stacks_file)
 
     def open(self, number: int) -> Attempt:
         log = LogWriter(self._folder.attempt(number), self._spec["log_limit"], self.log_sizes.get(str(number), 0))
-        has_terminal = self._seat["name"] == self._spec["members"][0]
-        return Attempt(
-            log, self.marker, self._seat["secrets"].values(), self._spec["terminal"] if has_terminal else None
-        )
+        size = self._spec["terminal"] if self._seat["name"] == self._spec["members"][0] else None
+        ends = terminal.open_terminal(size) if size else (os.dup(self._pipe[0]), os.dup(self._pipe[1]))
+        return Attempt(log, self.marker, self._seat["secrets"].values(), ends)
 
     def run(
         self, attempt: Attempt, plan: Plan, grace: Callable[[], float], report: Callable[[Outcome, float], None]

@@ -36,8 +36,9 @@ def main(path: str, socket_path: str, *claim: str) -> None:
     """Standard input is the listening control socket. `claim` is the descriptors that hold the job's GPUs."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # the job would inherit an ignored signal
-    dismiss_keeper = keeper.fork_under_keeper(path)
-    supervisor = Supervisor(JobFolder(path), socket_path, [int(descriptor) for descriptor in claim])
+    pipe = os.pipe()
+    dismiss_keeper = keeper.fork_under_keeper(path, output=pipe[0])
+    supervisor = Supervisor(JobFolder(path), socket_path, pipe, [int(descriptor) for descriptor in claim])
     in_background(supervisor.serve, socket.socket(fileno=0))
     supervisor.run()
     dismiss_keeper()
@@ -45,8 +46,9 @@ def main(path: str, socket_path: str, *claim: str) -> None:
 
 
 class Supervisor:
-    def __init__(self, folder: JobFolder, socket_path: str, claim: list[int]) -> None:
+    def __init__(self, folder: JobFolder, socket_path: str, pipe: tuple[int, int], claim: list[int]) -> None:
         self._folder = folder
+        self._pipe = pipe
         self._claim = claim
         self._socket_path = socket_path
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -74,7 +76,7 @@ class Supervisor:
     def _prepare(self, spec: Spec, seat: Seat, workspace: str, cwd: str) -> None:
         self._spec, self._me, self._workspace = spec, seat["name"], workspace
         self._folder.create(spec)
-        self._runner = Runner(spec, seat, self._folder, cwd, f"{self._socket_path}.stacks", first_plan(spec))
+        self._runner = Runner(spec, seat, self._folder, cwd, f"{self._socket_path}.stacks", self._pipe)
         if seat["pem"]:
             name = f"{spec['id']}/{self._me}"
             self._mailbox = Mailbox(name, seat["pem"], spec["peer_ports"], spec["loopback"], self._deliver)
