@@ -27,9 +27,7 @@ FAULTS = {
     "worker exception": Fault(lambda trial: (trial.folder / f"raise.{trial.victim}").touch(), "exit", (1, 1)),
     "worker killed": Fault(lambda trial: kill(_workload(trial, launcher=False)), "signal", (137, 1)),
     "launcher killed": Fault(lambda trial: kill(_workload(trial, launcher=True)), "signal", (137, 137)),
-    "supervisor killed": Fault(
-        lambda trial: kill(trial.world.supervisors(trial.victim)), "node-lost", (125, 125), kills_the_logger=True
-    ),
+    "supervisor killed": Fault(lambda trial: kill(trial.world.supervisors(trial.victim)), "node-lost", (125, 125)),
     "agent killed": Fault(lambda trial: kill(agents(trial.world, trial.victim)), None, (0, 0)),
     "node crash": Fault(
         lambda trial: trial.world.cluster.crash(trial.victim),
