@@ -1,5 +1,6 @@
 """A user at a terminal: one project, one set named `myset` on a test cluster, and the real `spinctl`."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -85,7 +86,13 @@ class World:
         return [process for process in self.cluster.processes(node) if "SPIN_MARKER" in process.environ]
 
     def supervisors(self, node=None):
-        return [process for process in self.cluster.processes(node) if "jobs.supervisor" in " ".join(process.cmdline)]
+        """They share a command line with the nursery that forked them, which unlike them leads a session."""
+        found = []
+        for process in self.cluster.processes(node):
+            with contextlib.suppress(ProcessLookupError):
+                if "jobs.supervisor" in " ".join(process.cmdline) and os.getsid(process.pid) != process.pid:
+                    found.append(process)
+        return found
 
     def close(self):
         """Fail if the test left a job's process or a supervisor behind."""

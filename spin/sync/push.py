@@ -17,6 +17,7 @@ from spin.sync.scan import Hasher, Tree, walk
 from spin.sync.spread import Spread, new_token, retrying
 from spin.target import Target
 from spin.transport.fleet import start_each
+from spin.transport.link import Link
 from spin_agent.sync import manifest
 from spin_agent.sync.manifest import Manifest
 
@@ -42,7 +43,8 @@ class Pusher:
 
         def attempt() -> PushResult:
             nonlocal advised
-            connecting = start_each(nodes, fleet.link)  # while the project is read
+            token = new_token()
+            connecting = start_each(nodes, lambda node: self._get_ready(node, token))  # while the project is read
             ignore = Ignore(self._root)
             self.tree = walk(self._root, ignore)
             last = self._last_push()
@@ -55,7 +57,7 @@ class Pusher:
             def stays(path: str) -> bool:
                 return ignore.excludes(path) is not None
 
-            spread = Spread(self._target, content, token=new_token(), force=force, dry_run=dry_run, stays=stays)
+            spread = Spread(self._target, content, token=token, force=force, dry_run=dry_run, stays=stays)
             try:
                 replies = spread.run(connecting())
             except SourceChanged as error:
@@ -70,6 +72,11 @@ class Pusher:
         result = retrying(attempt, also=SourceChanged)
         report_side_effects(self._target.reporter, result)
         return result
+
+    def _get_ready(self, node: Node, token: str) -> Link:
+        link = self._target.fleet.link(node)
+        link.send("glance", workdir=self._target.workdir, token=token)
+        return link
 
     def current_snapshot(self) -> str | None:
         """The project's snapshot now, or None if so much has changed that it is not worth reading."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 import time
@@ -87,7 +88,10 @@ class Hasher:
 
     def __init__(self, *key: object) -> None:
         self._cache = CacheFile("hashes", *key)
-        self._known: dict[str, list[object]] = self._cache.read().get("files", {})
+
+    @functools.cached_property
+    def _known(self) -> dict[str, list[object]]:
+        return dict(self._cache.read().get("files", {}))
 
     def unread_bytes(self, tree: Tree) -> int:
         return sum(status.st_size for path, status in tree.files.items() if self._lookup(path, status) is None)

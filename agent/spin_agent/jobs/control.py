@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
 import threading
 import time
 from typing import Any
@@ -13,38 +12,41 @@ from typing import Any
 from .. import processes
 from ..bridge import listen_privately
 from ..channel import Channel, in_background
-from ..places import Places, agent_command
+from ..places import Places
 from ..refusal import Refusal
 from ..sync.workspace import Workspace
 from . import keeper, setup
 from .claims import Claim
 from .folder import JobFolder, is_supervised
 from .model import Seat, Spec, State
+from .nursery import Nursery
 
 _KEEPERS_HEAD_START = 0.7
 
-_children: set[subprocess.Popen[bytes]] = set()
+_nursery = Nursery()
+_lifelines: set[int] = set()
 _recoveries: dict[str, threading.Thread] = {}
 _lock = threading.Lock()
 
 
 def has_supervisors() -> bool:
-    return bool(_children)
+    return bool(_lifelines)
 
 
 def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None:
     """Leave a supervisor waiting for `start`, and hand the claim over to it."""
     path = places.socket(spec["id"])
-    held = claim.descriptors if claim else []
-    argv = agent_command("jobs.supervisor", JobFolder.of(places, spec["id"]).path, path, *map(str, held))
+    lifeline, theirs = os.pipe()  # it ends when the supervisor and its keeper have
+    _lifelines.add(lifeline)
+    in_background(_await_end, lifeline)
     try:
         with listen_privately(path) as listener:
-            child = subprocess.Popen(argv, stdin=listener.fileno(), pass_fds=held, start_new_session=True)
+            descriptors = [listener.fileno(), theirs, *(claim.descriptors if claim else [])]
+            _nursery.fork([JobFolder.of(places, spec["id"]).path, path], descriptors)
     finally:
+        os.close(theirs)
         if claim:
             claim.close()
-    _children.add(child)
-    in_background(_collect, child)
     workspace = Workspace(places.resolve(spec["workdir"]))
     seat = {**seat, "devices": claim.devices if claim else None}
     try:
@@ -56,9 +58,10 @@ def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None
         raise
 
 
-def _collect(child: subprocess.Popen[bytes]) -> None:
-    child.wait()
-    _children.discard(child)
+def _await_end(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    _lifelines.discard(lifeline)
+    os.close(lifeline)
 
 
 def abandon(places: Places, job: str) -> None:

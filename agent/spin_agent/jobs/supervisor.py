@@ -7,6 +7,7 @@ others (requests, peers, the runner) hand it work through a queue, so that heart
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import queue
 import shutil
@@ -21,7 +22,7 @@ from .. import network, processes, records
 from ..channel import Handlers, in_background, serve_all
 from ..peers import Contact
 from ..refusal import Refusal
-from . import claims, keeper
+from . import claims, keeper, nursery
 from .attempt import Attempt
 from .council import Council, Phase, Status
 from .folder import JobFolder, first_plan, first_state
@@ -32,17 +33,25 @@ from .runner import Runner
 _START_TIMEOUT = 900.0  # for a prepared job that its agent neither starts nor abandons
 
 
-def main(path: str, socket_path: str, *claim: str) -> None:
-    """Standard input is the listening control socket. `claim` is the descriptors that hold the job's GPUs."""
+def main() -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ctypes")  # once, for all the children
+    nursery.serve(_become_supervisor)
+
+
+def _become_supervisor(paths: list[str], descriptors: list[int]) -> None:
+    """The descriptors: the listening control socket, a pipe that is only held open, and the claim on GPUs."""
+    (path, socket_path), (listener, _, *claim) = paths, descriptors
+    os.dup2(listener, 0)  # where the keeper puts its own input, so that it does not hold the socket open
+    os.close(listener)
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # the job would inherit an ignored signal
     pipe = os.pipe()
     dismiss_keeper = keeper.fork_under_keeper(path, output=pipe[0])
-    supervisor = Supervisor(JobFolder(path), socket_path, pipe, [int(descriptor) for descriptor in claim])
+    supervisor = Supervisor(JobFolder(path), socket_path, pipe, claim)
     in_background(supervisor.serve, socket.socket(fileno=0))
     supervisor.run()
     dismiss_keeper()
-    os._exit(0)
 
 
 class Supervisor:

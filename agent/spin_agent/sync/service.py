@@ -17,7 +17,7 @@ from . import fetch, manifest, memory
 from .chunks import unpack
 from .lock import Held
 from .manifest import Manifest
-from .survey import remove_tree
+from .survey import Glance, remove_tree
 from .transfer import Transfer
 from .workspace import Workspace
 
@@ -29,6 +29,8 @@ class SyncService:
         memory.use_one_heap()
         session.cleanup.callback(memory.shrink_when_quiet)
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
+        self._glancing = threading.Lock()
+        self._glances: dict[str, Glance] = {}  # at most one, by its transfer's token
         self._releasing = threading.Lock()
         self._token: str | None = None
         self._reserved = False
@@ -37,6 +39,7 @@ class SyncService:
 
     def handlers(self) -> Handlers:
         return {
+            "glance": self._glance,
             "reserve": self._reserve,
             "give_manifest": self._give_manifest,
             "fetch_manifest": self._fetch_manifest,
@@ -59,6 +62,11 @@ class SyncService:
         if self._current is None:
             raise Refusal("the connection was renewed in mid-transfer", "Try again.", "unstaged")
         return self._current
+
+    def _glance(self, workdir: str, token: str) -> None:
+        workspace = self._workspace(workdir)
+        with self._glancing:
+            self._glances = {token: Glance(workspace.root, workspace.pushed.read())}
 
     def _reserve(self, workdir: str, token: str, owner: str, wait: float) -> dict[str, Any]:
         """Take the workspace. If a fellow node has taken it for the same transfer, the two share a disk."""
@@ -107,7 +115,9 @@ class SyncService:
         wanted = self._find_manifest(workspace, snapshot, delta)
         if wanted is None:
             return {"needs_manifest": True}
-        transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy)
+        with self._glancing:
+            glance = self._glances.pop(token, None)
+        transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy, glance)
         self._held.enter_context(self._relay.offering(token, transfer))
         if not dry_run and (force or not (transfer.plan.conflicts or transfer.other_owner)):
             transfer.stage(unpack(payload) if payload else [])

@@ -15,7 +15,7 @@ from .ledger import Ledger
 from .manifest import Manifest, Signature, ancestors, signature
 from .plan import BOTH_CHANGED, plan
 from .staging import Staging
-from .survey import TORN, Survey
+from .survey import TORN, Glance, Survey
 from .workspace import Workspace
 
 _SECOND = 1_000_000_000
@@ -24,7 +24,14 @@ _BOOTS_KEPT = 256
 
 class Transfer:
     def __init__(
-        self, workspace: Workspace, wanted: Manifest, snapshot: str, owner: str, released: Sequence[str], copy: bool
+        self,
+        workspace: Workspace,
+        wanted: Manifest,
+        snapshot: str,
+        owner: str,
+        released: Sequence[str],
+        copy: bool,
+        glance: Glance | None = None,
     ) -> None:
         self.wanted = wanted
         self._workspace = workspace
@@ -45,7 +52,9 @@ class Transfer:
         self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
         unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
         self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
-        self._survey.look_at(wanted)
+        unchanged = glance.unchanged(self.ledger) if glance else frozenset()
+        self._survey.take_as_unchanged(path for path in wanted if path in unchanged)
+        self._survey.look_at(path for path in wanted if path not in unchanged)
         self._survey.look_at(self.dropped)
         for path in [path for path, entry in self._survey.found.items() if entry is TORN]:
             interrupted.setdefault(path, []).append(TORN)
