@@ -28,7 +28,7 @@ def setup(settings):
 
         lab.spin("push")
         run("echo >> runs")
-        with_setup, without = interleave(settings.repeats, lambda: run("echo >> runs"), lambda: run(None))
+        with_setup, without = interleave(settings.repeats, lambda: run("echo >> runs"), lambda: run(""))
         check(all((folder / "runs").read_text() == "\n" for folder in lab.workspaces()), "setup did not run just once")
     extra = [(ours - theirs) / _ROUND_TRIP for ours, theirs in zip(seconds(with_setup), seconds(without), strict=True)]
     yield Row("what an unchanged `setup` adds to `run`, 2 nodes, far", "round trips", extra, target=at_most(0.5))
