@@ -11,6 +11,7 @@ from typing import NamedTuple
 STEP_KEYS = ("step", "global_step", "iter", "iteration")
 _MOST_KEYS = 200
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_TORCH_WARNING = re.compile(r"(\[rank\d+\]: ?)?\[[WE]\d{4} ")  # on stock hosts c10d repeats one that ends in err=-3
 _PAIR = re.compile(
     r"""(?<![^\s,;|(\[{])               # not the tail of a word, a flag or a URL
     ([A-Za-z_][\w./@-]{0,63})=
@@ -31,6 +32,8 @@ Series = dict[str, list[Point]]
 
 
 def pairs(line: str) -> dict[str, float]:
+    if _TORCH_WARNING.match(line):
+        return {}
     return {key: float(text.replace(",", "")) for key, text in _PAIR.findall(_COLOUR.sub("", line))}
 
 

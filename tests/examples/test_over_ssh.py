@@ -76,6 +76,16 @@ def test_a_job_that_loses_its_first_node_ends_with_the_losses_of_an_unbroken_one
 
 
 @pytest.mark.slow
+def test_the_bpe_model_trains_across_two_nodes(ssh_world, text):
+    world = with_examples(ssh_world, text)
+    command = ["torchrun", "train_bpe.py", "--preset", "tiny", "--vocab_size", "400", "--iters", "40"]
+    output = world.spin("run", "--all", "--push", "--", *command, "--eval_every", "10", "--eval_batches", "2").stdout
+    losses = values(output, "val_loss")
+    assert losses[40] < losses[10]
+    assert all((world.workspace(node) / "model.pt").exists() for node in world.nodes)
+
+
+@pytest.mark.slow
 def test_gpt2_gives_the_reference_losses_on_two_nodes(own_world, real_gpt2):
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -11,6 +11,7 @@ from spin.monitor.numbers import Collector, Point, has_steps, pairs
         ("\x1b[32mtrain/loss=\x1b[1m-1.5\x1b[0m tokens/s=1,234,567", {"train/loss": -1.5, "tokens/s": 1234567}),
         ("step=10/400 mfu=41% dt=12.5ms a=1,b=2", {"step": 10, "mfu": 41, "dt": 12.5, "a": 1, "b": 2}),
         ("--lr=3 http://host/?id=4&x=5 version=1.2.3 id=12ab name=nano mode=info x==1", {}),
+        ("[W0101 12:02:25.737 socket.cpp:207] [c10d] The hostname cannot be retrieved. err=-3", {}),
     ],
 )
 def test_numbers_are_told_from_other_text(line, expected):
