@@ -1,16 +1,21 @@
-"""The controller's caches. The nodes' disks are the truth, so any of these may be missing, damaged or unwritable."""
+"""The controller's caches. The nodes' disks are the truth, so any of these may be missing, damaged or unwritable.
+
+They are marshalled, which for a project's hashes is five times as fast as JSON. That is safe only because they are
+private files that this module alone writes.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import marshal
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from spin.paths import cache_dir
 from spin_agent import records
-from spin_agent.refusal import Refusal
+
+_MARSHAL_VERSION = 4  # the newest that Python 3.10 reads
 
 
 def key_of(*parts: object) -> str:
@@ -22,12 +27,16 @@ class CacheFile:
         self._path = os.path.join(cache_dir(), kind, key_of(*key))
 
     def read(self) -> dict[str, Any]:
-        try:
-            return records.read_record(self._path) or {}
-        except (Refusal, OSError):
-            return {}
+        with contextlib.suppress(OSError, EOFError, ValueError, TypeError), open(self._path, "rb") as file:
+            version, record = marshal.loads(file.read())
+            if version == records.FORMAT:
+                return dict(record)
+        return {}
 
-    def write(self, record: Mapping[str, Any]) -> None:
+    def write(self, record: dict[str, Any]) -> None:
+        """Only built-in types can be stored, and no subclass of them."""
+        data = marshal.dumps((records.FORMAT, record), _MARSHAL_VERSION)
         with contextlib.suppress(OSError):
+            os.makedirs(cache_dir(), 0o700, exist_ok=True)
             os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-            records.write_record(self._path, record, durable=False)
+            records.write_atomically(self._path, data, durable=False)

@@ -23,9 +23,9 @@ class SourceChanged(SpinError):
 class Content(abc.ABC):
     holder: Node | None = None  # a node that offers it all to its peers
 
-    def __init__(self, files: Manifest) -> None:
+    def __init__(self, files: Manifest, snapshot: str | None = None) -> None:
         self.files = files
-        self.snapshot = manifest.snapshot_id(files)
+        self.snapshot = snapshot or manifest.snapshot_id(files)
 
     @functools.cached_property
     def packed_manifest(self) -> bytes:
@@ -43,7 +43,7 @@ class LocalContent(Content):
     _DIRECT_BYTES = 1 << 20  # to all nodes together, before compression; beyond it, the relay's round trips pay off
 
     def __init__(self, root: str, files: Manifest, deflate: bool, base: tuple[str, Manifest] | None = None) -> None:
-        super().__init__(files)
+        super().__init__(files, base[0] if base and base[1] == files else None)
         self._root = root
         self._deflate = deflate
         self._base = base

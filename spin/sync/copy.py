@@ -48,7 +48,8 @@ def _in_project(target: Target, path: str) -> Content:
     elif (root / path).is_symlink():
         raise SpinError(f"{path} is a link, and would lead nowhere on the nodes", "Copy the file that it leads to.")
     elif (root / path).is_file():
-        tree = Tree(str(root), {path: os.lstat(root / path)})
+        tree = Tree(str(root))
+        tree.files[path] = os.lstat(root / path)
     else:
         raise SpinError(f"{path} is not in the project", "Check the path, or name the node that has it with --from.")
     if tree.special:

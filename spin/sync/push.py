@@ -65,7 +65,8 @@ class Pusher:
                 raise
             if not dry_run and (last is None or last[0] != content.snapshot):
                 self._last = (content.snapshot, files)
-                self._last_file.write({"snapshot": content.snapshot, "files": files})
+                entries = {path: tuple(entry) for path, entry in files.items()}
+                self._last_file.write({"snapshot": content.snapshot, "files": entries})
             ignored = {path: str(rule) for path, rule in sorted(self.tree.ignored.items())} if dry_run else None
             return summarise(content, replies, fleet.bytes_sent - sent_before, dry_run, ignored)
 

@@ -6,8 +6,6 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from spin.cache import CacheFile
@@ -21,21 +19,22 @@ from spin_agent.sync.manifest import (
     UNREAD,
     Entry,
     Manifest,
+    Signature,
     Unsteady,
     read_entry,
     signature,
 )
 
 
-@dataclass
 class Tree:
     """What a walk saw. No file has been read."""
 
-    root: str
-    files: dict[str, os.stat_result] = field(default_factory=dict)
-    folders: list[str] = field(default_factory=list)
-    ignored: dict[str, Rule] = field(default_factory=dict)
-    special: list[str] = field(default_factory=list)  # sockets, FIFOs and devices
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.files: dict[str, os.stat_result] = {}
+        self.folders: list[str] = []
+        self.ignored: dict[str, Rule] = {}
+        self.special: list[str] = []  # sockets, FIFOs and devices
 
 
 def walk(root: Path, ignore: Ignore | None, start: str = "") -> Tree:
@@ -90,35 +89,37 @@ class Hasher:
         self._cache = CacheFile("hashes", *key)
 
     @functools.cached_property
-    def _known(self) -> dict[str, list[object]]:
-        return dict(self._cache.read().get("files", {}))
+    def _known(self) -> dict[str, tuple[Signature, tuple[str, int, str]]]:
+        return self._cache.read()
 
     def unread_bytes(self, tree: Tree) -> int:
-        return sum(status.st_size for path, status in tree.files.items() if self._lookup(path, status) is None)
+        return sum(tree.files[path].st_size for path in self._unread(tree))
 
     def manifest(self, tree: Tree, reporter: Reporter) -> Manifest:
-        entries = {path: self._lookup(path, status) for path, status in tree.files.items()}
-        unread = [path for path, entry in entries.items() if entry is None]
-        changed = not self._known.keys() <= entries.keys()
-        if changed:
-            self._known = {path: value for path, value in self._known.items() if path in entries}
+        unread = self._unread(tree)
+        outdated = (self._known.keys() - tree.files.keys()) | (self._known.keys() & unread)
+        for path in outdated:
+            self.forget(path)
+        files = {path: Entry._make(entry) for path, (_, entry) in self._known.items()}
         with reporter.progress("reading", sum(tree.files[path].st_size for path in unread)) as advance:
             for path in unread:
-                entries[path] = self._read(tree.root, path, advance)
-                changed = changed or path in self._known
-        if changed:
-            self._cache.write({"files": self._known})
-        return {path: entries[path] for path in sorted(entries) if entries[path]}  # type: ignore[misc]
+                if entry := self._read(tree.root, path):
+                    files[path] = entry
+                    advance(entry.size)
+        if outdated or not self._known.keys().isdisjoint(unread):
+            self._cache.write(self._known)
+        return dict(sorted(files.items()))
 
     def forget(self, path: str) -> None:
         self._known.pop(path, None)
 
-    def _lookup(self, path: str, status: os.stat_result) -> Entry | None:
-        known = self._known.get(path)
-        return Entry._make(known[4:]) if known and tuple(known[:4]) == signature(status) else None
+    def _unread(self, tree: Tree) -> list[str]:
+        known = self._known
+        return sorted(
+            path for path, status in tree.files.items() if path not in known or known[path][0] != signature(status)
+        )
 
-    def _read(self, root: str, path: str, advance: Callable[[int], None]) -> Entry | None:
-        self.forget(path)
+    def _read(self, root: str, path: str) -> Entry | None:
         began = time.time_ns()
         try:
             entry, status = read_entry(f"{root}/{path}")
@@ -131,8 +132,7 @@ class Hasher:
         if entry is UNREAD:  # it has become a folder or a FIFO since the walk
             return None
         if began - status.st_ctime_ns > RACY_NS:
-            self._known[path] = [*signature(status), *entry]
-        advance(entry.size)
+            self._known[path] = (signature(status), (entry.kind, entry.size, entry.data))
         return entry
 
 

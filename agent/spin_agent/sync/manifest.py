@@ -10,7 +10,8 @@ import json
 import os
 import stat
 import zlib
-from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from operator import attrgetter
+from typing import Callable, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..refusal import Refusal
 
@@ -42,6 +43,7 @@ class Entry(NamedTuple):
 
 Manifest = Dict[str, Entry]
 Signature = Tuple[int, int, int, int]
+signature: Callable[[os.stat_result], Signature] = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 UNREAD = Entry(OTHER, 0, "?")  # something is there, and it is nothing that Spin wrote
 
 
@@ -52,10 +54,6 @@ class Unsteady(Refusal):
 
 def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
-
-
-def signature(status: os.stat_result) -> Signature:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def read_entry(path: str) -> tuple[Entry, os.stat_result]:
@@ -95,9 +93,13 @@ def check_paths(manifest: Manifest, unchecked: Iterable[str]) -> None:
     for path in unchecked:
         if not is_safe(path) or path.partition("/")[0] == PRIVATE:
             raise Refusal(f"{path!r} is not a path inside the workspace")
-    for folder in {path[: path.rfind("/") + 1] for path in manifest}:
-        for path in filter(manifest.__contains__, ancestors(folder)):
-            raise Refusal(f"{path!r} cannot be both a file and a folder")
+    for path in folders_of(manifest) & manifest.keys():
+        raise Refusal(f"{path!r} cannot be both a file and a folder")
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder above any of these paths."""
+    return {folder for parent in {path[: path.rfind("/") + 1] for path in paths} for folder in ancestors(parent)}
 
 
 def ancestors(path: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import AbstractSet, Mapping, NamedTuple, Sequence
 
-from .manifest import Entry, Manifest, ancestors
+from .manifest import Entry, Manifest, ancestors, folders_of
 
 BOTH_CHANGED = "changed both here and on the node"
 CHANGED_AND_DELETED = "deleted here but changed on the node"
@@ -62,7 +62,7 @@ def plan(
 
     if staying:
         written = set(result.write)
-        needed_folders = {folder for path in written for folder in ancestors(path)}
+        needed_folders = folders_of(written)
         for path in sorted(staying):
             if path in needed_folders or not written.isdisjoint(ancestors(path)):
                 result.conflicts[path] = IN_THE_WAY

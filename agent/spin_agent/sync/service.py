@@ -15,9 +15,10 @@ from ..relay import Relay
 from ..session import Session
 from . import fetch, manifest, memory
 from .chunks import unpack
+from .glance import Glance
 from .lock import Held
 from .manifest import Manifest
-from .survey import Glance, remove_tree
+from .survey import remove_tree
 from .transfer import Transfer
 from .workspace import Workspace
 
@@ -137,14 +138,16 @@ class SyncService:
         ledger = workspace.pushed.read()
         if ledger.snapshot == snapshot:
             return ledger.files
-        wanted = self._given
         if delta and ledger.snapshot == delta["base"]:
             wanted = {**ledger.files, **manifest.load(delta["changed"])}
             for path in delta["removed"]:
                 del wanted[path]
-        if wanted is None or manifest.snapshot_id(wanted) != snapshot:
+        elif self._given is not None and manifest.snapshot_id(self._given) == snapshot:  # it may be a peer's
+            wanted = self._given
+        else:
             return None
-        manifest.check_paths(wanted, wanted.keys() - ledger.files.keys())
+        if new := wanted.keys() - ledger.files.keys():
+            manifest.check_paths(wanted, new)
         return wanted
 
     def _missing(self) -> dict[str, Any]:

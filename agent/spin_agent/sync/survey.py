@@ -7,39 +7,25 @@ import os
 import shutil
 import stat
 import time
-from typing import AbstractSet, Iterable, Iterator, Mapping, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence
 
 from .ledger import Ledger
 from .manifest import RACY_NS, UNREAD, Entry, Manifest, Signature, Unsteady, read_entry, signature
 
-_GLANCE_LIFE = 1.0  # seconds
 TORN = Entry("f", 0, "torn")
 
 
 class Survey:
-    def __init__(
-        self,
-        root: str,
-        ledger: Ledger,
-        wanted: Manifest,
-        interrupted: Mapping[str, Sequence[Entry]],
-        reads: bool = True,
-    ) -> None:
+    def __init__(self, root: str, ledger: Ledger, wanted: Manifest, interrupted: Mapping[str, Sequence[Entry]]) -> None:
         self.found: Manifest = {}
         self.signatures: dict[str, Signature] = {}  # of everything found
         self.racy: set[str] = set()
         self._root = root
-        self._reads = reads
         self._ledger = ledger
         self._wanted = wanted
         self._interrupted = interrupted
         self._rebooted = not ledger.is_verified()
         self._folders = {"": True}
-
-    def take_as_unchanged(self, paths: Iterable[str]) -> None:
-        """Spare these a look: they matched the ledger a moment ago."""
-        for path in paths:
-            self.found[path], self.signatures[path] = self._ledger.files[path], self._ledger.signatures[path]
 
     def look_at(self, paths: Iterable[str]) -> None:
         prefix = f"{self._root}/"
@@ -76,8 +62,6 @@ class Survey:
         return self._folders[path]
 
     def _read(self, path: str, status: os.stat_result) -> None:
-        if not self._reads:
-            return
         applied = self._ledger.files.get(path)
         known = [entry for entry in (self._wanted.get(path), applied, *self._interrupted.get(path, ())) if entry]
         entry = UNREAD
@@ -98,21 +82,6 @@ class Survey:
         """Nobody has written this file since Spin did, so if it differs, the power cut is why."""
         recorded = self._ledger.signatures.get(path)
         return recorded is not None and (recorded[1], recorded[3]) == (status.st_mtime_ns, status.st_ino)
-
-
-class Glance:
-    """Which files match the ledger. A node finds that out while the controller is still reading the project."""
-
-    def __init__(self, root: str, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._began = time.monotonic()
-        survey = Survey(root, ledger, {}, {}, reads=False)
-        survey.look_at(ledger.signatures)
-        self._unchanged = survey.found.keys()
-
-    def unchanged(self, ledger: Ledger) -> AbstractSet[str]:
-        is_current = ledger is self._ledger and time.monotonic() - self._began < _GLANCE_LIFE
-        return self._unchanged if is_current else frozenset()
 
 
 def walk(root: str, folder: str, skip: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:

@@ -11,11 +11,12 @@ from typing import Any, Sequence
 from .. import processes
 from ..refusal import Refusal
 from .chunks import ChunkIndex
+from .glance import Glance
 from .ledger import Ledger
-from .manifest import Manifest, Signature, ancestors, signature
+from .manifest import Manifest, Signature, folders_of, signature
 from .plan import BOTH_CHANGED, plan
 from .staging import Staging
-from .survey import TORN, Glance, Survey
+from .survey import TORN, Survey
 from .workspace import Workspace
 
 _SECOND = 1_000_000_000
@@ -52,13 +53,13 @@ class Transfer:
         self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
         unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
         self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
-        unchanged = glance.unchanged(self.ledger) if glance else frozenset()
-        self._survey.take_as_unchanged(path for path in wanted if path in unchanged)
-        self._survey.look_at(path for path in wanted if path not in unchanged)
-        self._survey.look_at(self.dropped)
-        for path in [path for path, entry in self._survey.found.items() if entry is TORN]:
+        self._settled = settled = glance.settled(self.ledger, wanted) if glance else {}
+        unsettled = {path: entry for path, entry in wanted.items() if path not in settled}
+        self._survey.look_at([*unsettled, *self.dropped])
+        found = {path: entry for path, entry in self._survey.found.items() if path not in settled}
+        for path in [path for path, entry in found.items() if entry is TORN]:
             interrupted.setdefault(path, []).append(TORN)
-        self.plan = plan(wanted, self.ledger.files, self._survey.found, unwanted - set(self.dropped), interrupted)
+        self.plan = plan(unsettled, self.ledger.files, found, unwanted - set(self.dropped), interrupted)
         if copy:  # whoever asks for a copy wants these very bytes, so keeping others would be a silent failure
             conflicts = {**self.plan.conflicts, **dict.fromkeys(self.plan.kept, BOTH_CHANGED)}
             self.plan = self.plan._replace(write=self.plan.write + self.plan.kept, kept=[], conflicts=conflicts)
@@ -112,6 +113,7 @@ class Transfer:
     def _present_chunks(self) -> ChunkIndex:
         if self._present is None:
             known = {path: entry for path, entry in self._survey.found.items() if entry is not TORN}
+            known.update((path, self.wanted[path]) for path in self._settled)
             self._present = ChunkIndex(self._workspace.root, known)
         return self._present
 
@@ -137,8 +139,7 @@ class Transfer:
                 moved.append(path)
             elif path in deleted:
                 os.unlink(f"{root}/{path}")
-        emptied = {folder for path in [*deleted, *moved] for folder in ancestors(path)}
-        for folder in sorted(emptied, key=len, reverse=True):
+        for folder in sorted(folders_of([*deleted, *moved]), key=len, reverse=True):
             with contextlib.suppress(OSError):
                 os.rmdir(f"{root}/{folder}")
         return moved
@@ -183,7 +184,7 @@ class Transfer:
         boots = self.ledger.boots
         if not self.ledger.is_verified():
             boots = [processes.boot_id(), *boots[:_BOOTS_KEPT]]
-        return Ledger(self._snapshot, self._owner, files, {**signatures, **written}, boots)
+        return Ledger(self._snapshot, self._owner, files, {**self._settled, **signatures, **written}, boots)
 
 
 def _move(source: str, target: str) -> None:
