@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from . import network, records
+from . import memory, network, records
 from .channel import HEARTBEAT, HEARTBEAT_INTERVAL, Channel, Handlers, answer, in_background
 from .health.service import HealthService
 from .jobs import control
@@ -46,6 +46,7 @@ class Agent:
         self._retire_by = float("-inf")
 
     def serve(self, listener: socket.socket) -> None:
+        memory.use_one_heap()
         listener.settimeout(HEARTBEAT_INTERVAL)
         while not self._may_exit():
             with contextlib.suppress(socket.timeout):
@@ -69,6 +70,7 @@ class Agent:
         finally:
             channel.close()
             session.close()
+            memory.shrink_when_quiet()
             self._idle_since = time.monotonic()
             self._sessions.discard(session)
             if self._may_exit():

@@ -33,7 +33,8 @@ def write_atomically(path: str, data: bytes, *, durable: bool = True) -> None:
 
 
 def write_record(path: str, record: Mapping[str, Any], *, durable: bool = True) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **record}, separators=(",", ":")).encode(), durable=durable)
+    text = json.dumps({"format": FORMAT, **record}, separators=(",", ":"), check_circular=False)
+    write_atomically(path, text.encode(), durable=durable)
 
 
 def read_record(path: str) -> Any:

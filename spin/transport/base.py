@@ -26,6 +26,7 @@ class Transport(abc.ABC):
         self.config = config
         self.reporter = reporter
         self._sockets = runtime_dir(os.environ.get("XDG_RUNTIME_DIR"))
+        self._agent_version = bootstrap.agent_version()  # here, or every node's thread would work it out at once
 
     def discover(self) -> SetConfig:
         """The set with its nodes, which a scheduler may have to be asked for. Called once, first."""
@@ -46,7 +47,7 @@ class Transport(abc.ABC):
         """Release what this object holds."""
 
     def _socket_path(self, *key: object) -> str:
-        return os.path.join(self._sockets, key_of(bootstrap.agent_version(), *key))
+        return os.path.join(self._sockets, key_of(self._agent_version, *key))
 
     @staticmethod
     def _connect_warm(node: Node, path: str) -> Link:

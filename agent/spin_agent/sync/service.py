@@ -13,7 +13,7 @@ from ..jobs.folder import running_in
 from ..refusal import Refusal
 from ..relay import Relay
 from ..session import Session
-from . import fetch, manifest, memory
+from . import fetch, manifest
 from .chunks import unpack
 from .glance import Glance
 from .lock import Held
@@ -27,8 +27,6 @@ class SyncService:
     def __init__(self, session: Session, relay: Relay) -> None:
         self._session = session
         self._relay = relay
-        memory.use_one_heap()
-        session.cleanup.callback(memory.shrink_when_quiet)
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
         self._glancing = threading.Lock()
         self._glances: dict[str, Glance] = {}  # at most one, by its transfer's token

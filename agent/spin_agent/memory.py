@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import threading
 import time
 
-from ..channel import in_background
-from .ledger import LedgerFile
+from .channel import in_background
+from .sync.ledger import LedgerFile
 
 _QUIET = 1.5  # seconds; so that commands in quick succession are not slowed
 _FILES_KEPT = 3000  # in parsed ledgers
@@ -18,9 +17,8 @@ _lock = threading.Lock()
 _due: float | None = None
 
 
-@functools.lru_cache(maxsize=None)
 def use_one_heap() -> None:
-    """Each thread's own heap would keep megabytes that trimming cannot reach, and under the GIL it gains nothing."""
+    """Call this before any thread starts: a thread's own heap keeps megabytes that trimming cannot reach."""
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
