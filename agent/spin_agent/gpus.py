@@ -61,7 +61,7 @@ def compute_apps(env: Mapping[str, str]) -> list[App] | None:
     if problem:
         return None
     return [
-        App(gpu_uuid=uuid, pid=int(pid) if pid.isdecimal() else None, memory=_number(memory))
+        App(gpu_uuid=uuid, pid=int(pid) if _is_count(pid) else None, memory=_number(memory))
         for uuid, pid, memory in (row for row in _rows(output) if len(row) == 3)
     ]
 
@@ -69,25 +69,22 @@ def compute_apps(env: Mapping[str, str]) -> list[App] | None:
 def health(env: Mapping[str, str]) -> list[Health]:
     """Apart from `query`, because one field that a driver does not know fails the whole question."""
     output, _ = _ask(env, f"--query-gpu={_HEALTH_FIELDS}")
-    return [_health_of(*row) for row in _rows(output) if len(row) == 6 and row[0].isdecimal()]
+    return [_health_of(*row) for row in _rows(output) if len(row) == 6 and _is_count(row[0])]
 
 
 def parse(output: str) -> list[Gpu]:
-    gpus: list[Gpu] = []
-    for row in _rows(output):
-        with contextlib.suppress(ValueError):
-            index, uuid, *name, utilization, used, total = row
-            gpus.append(
-                Gpu(
-                    index=int(index),
-                    uuid=uuid,
-                    name=", ".join(name),
-                    utilization=_number(utilization),
-                    memory_used=_number(used),
-                    memory_total=_number(total),
-                )
-            )
-    return gpus
+    return [
+        Gpu(
+            index=int(index),
+            uuid=uuid,
+            name=", ".join(name),
+            utilization=_number(utilization),
+            memory_used=_number(used),
+            memory_total=_number(total),
+        )
+        for index, uuid, *name, utilization, used, total in (row for row in _rows(output) if len(row) >= 6)
+        if _is_count(index)
+    ]
 
 
 def visible(env: Mapping[str, str]) -> list[str]:
@@ -146,9 +143,13 @@ def _rows(output: str) -> Iterator[list[str]]:
             yield [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
 
 
+def _is_count(cell: str) -> bool:
+    return bool(re.fullmatch("[0-9]{1,10}", cell))
+
+
 def _number(cell: str) -> float | None:
     try:
         value = float(cell)
     except ValueError:
         return None
-    return value if math.isfinite(value) else None
+    return value if 0 <= value < math.inf else None

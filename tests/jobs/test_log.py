@@ -45,6 +45,15 @@ def test_any_bytes_come_back_from_any_offset(tmp_path, writer, seed):
     assert log.end(tmp_path) == len(written)
 
 
+def test_zeros_that_a_power_cut_left_among_the_times_are_passed_over(tmp_path, clock, writer):
+    for line in (b"one\n", b"two\n"):
+        writer.write(line)
+        clock.now += 1
+    with open(tmp_path / "times.0", "ab") as times:
+        times.write(bytes(16))
+    assert log.read(tmp_path, 0, 99) == (0, b"one\ntwo\n", [(0, 1000.0), (4, 1001.0)])
+
+
 def test_past_its_cap_a_log_keeps_its_head_and_its_tail(tmp_path, writer):
     written = random.Random(0).randbytes(10 * LIMIT + 500)
     writer.write(written)

@@ -29,6 +29,11 @@ def test_a_text_cell_is_an_unknown_value_and_no_fault(node, text):
     assert gpus.compute_apps(env) == [{"gpu_uuid": "GPU-0", "pid": None, "memory": None}]
 
 
+def test_a_garbled_row_is_no_gpu_and_a_negative_amount_is_unknown():
+    [gpu] = gpus.parse("-1, GPU-a, T4, 0, 1, 2\n1_0, GPU-b, T4, 0, 1, 2\n3, GPU-c, T4, -5, 1, 2\n")
+    assert (gpu["index"], gpu["utilization"]) == (3, None)
+
+
 def test_faults_and_harmful_throttling_are_told_from_idling_and_power_caps(node):
     cells = [{}, {THROTTLE: "0x04"}, {THROTTLE: "0x68"}, {ECC: "3"}, {"temperature.gpu": "[GPU requires reset]"}]
     assert [(gpu["fault"], gpu["throttled_by"]) for gpu in gpus.health(node(gpus=cells))] == [

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -8,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spin.sync.ignore import DEFAULT_PATTERNS, Ignore
+from spin.sync.ignore import Ignore
+from tests.sync.git_oracle import GitOracle, depends_on_the_git_version, scan
 
 
 def write(root, files):
@@ -17,23 +17,10 @@ def write(root, files):
         (root / name).write_bytes(content if isinstance(content, bytes) else os.fsencode(content))
 
 
-def scan(ignore, folder=""):
-    entries = list(os.scandir(ignore.root / folder))
-    ignore.enter(folder, any(entry.name == ignore.filename for entry in entries))
-    for entry in entries:
-        path = f"{folder}/{entry.name}".lstrip("/")
-        if not ignore.rule_for(path, entry.is_dir()):
-            yield from scan(ignore, path) if entry.is_dir() else [path]
-
-
 @pytest.fixture(scope="module")
 def agrees_with_git(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("git")
-    env = {"PATH": os.environ["PATH"], "HOME": str(scratch), "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": f"{scratch}/repo"}
-    subprocess.run(["git", "init", "-q"], env=env, cwd=scratch, check=True)
-    (scratch / "defaults").write_text("\n".join(DEFAULT_PATTERNS))
-    git = ["git", "-c", "core.ignoreCase=false", "--work-tree=.", "ls-files", "-z", "--others"]
-    git += ["--exclude-per-directory=.spinignore", f"--exclude-from={scratch}/defaults"]
+    git = GitOracle(scratch)
 
     def check(paths, ignore_files):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -41,23 +28,13 @@ def agrees_with_git(tmp_path_factory):
             files = dict.fromkeys(paths, "") | ignore_files
             files = {path: text for path, text in files.items() if not any(p.startswith(f"{path}/") for p in files)}
             write(root, files)
-            kept = set(os.fsdecode(subprocess.check_output(git, env=env, cwd=root)).split("\0")) - {""}
-            assert set(scan(Ignore(root, ".spinignore"))) == kept
-            unhinted = Ignore(root, ".spinignore")
-            assert {path for path in files if not unhinted.excludes(path)} == kept
-            return kept - set(ignore_files)
+            return git.check(root, files) - set(ignore_files)
 
     return check
 
 
 def joined(pieces, separator="", **sizes):
     return st.lists(pieces, **sizes).map(separator.join)
-
-
-def depends_on_the_git_version(pattern):
-    """Older gits take the `**` of `a**/b` for a whole component, against their own manual."""
-    head, stars, _ = pattern.partition("**")
-    return bool(stars and head.lstrip("!") and not head.endswith("/") and not set(head) & set("*?[\\"))
 
 
 NAMES = st.sampled_from(["a", "b", "ab", "a.py", "b.pyc", "venv", ".env", "ü"])

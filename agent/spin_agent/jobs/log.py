@@ -4,7 +4,7 @@
     times.<offset>   pairs of (offset, Unix time), big-endian u64 and f64
 
 Offsets count every byte that the job wrote. What the size cap or a full disk dropped is thus a gap between segments,
-which readers report. Writing never fails and never waits for a reader.
+which readers report. Writing never fails and never waits for a reader. The job's state.json holds the format's number.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import math
 import os
 import struct
 import time
-from typing import NamedTuple
+from typing import Iterable, NamedTuple
 
 from .. import records
 
@@ -122,7 +123,7 @@ def end(folder: str) -> int:
 def offset_at(folder: str, when: float) -> int | None:
     """The offset of the first line begun at or after a time, or None if there is none."""
     for start in _starts(folder):
-        for offset, at in _marks_between(folder, start, start, None):
+        for offset, at in _marks_between(folder, start, start, start + _size(folder, start)):
             if at >= when:
                 if offset == 0 or read(folder, offset - 1, 1).data == b"\n":
                     return offset
@@ -134,9 +135,8 @@ def back_by_lines(folder: str, count: int) -> tuple[int, int]:
     """Return the offset at which the last `count` lines begin, and how many of them this log lacks."""
     last = end(folder)
     for start in reversed(_starts(folder)):
-        for stop in range(
-            min(start + _size(folder, start), last - 1), start, -(1 << 20)
-        ):  # a final newline begins none
+        top = min(start + _size(folder, start), last - 1)  # a final newline begins no line
+        for stop in range(top, start, -(1 << 20)):
             begin = max(stop - (1 << 20), start)
             data = read(folder, begin, stop - begin).data
             if (found := data.count(b"\n")) >= count:
@@ -159,7 +159,7 @@ def _size(folder: str, start: int) -> int:
         return 0
 
 
-def _marks_between(folder: str, start: int, begin: int, stop: int | None) -> list[tuple[int, float]]:
+def _marks_between(folder: str, start: int, begin: int, stop: int) -> list[tuple[int, float]]:
     with contextlib.suppress(FileNotFoundError), open(f"{folder}/times.{start}", "rb", buffering=0) as file:
         count = os.fstat(file.fileno()).st_size // _MARK.size
 
@@ -171,6 +171,17 @@ def _marks_between(folder: str, start: int, begin: int, stop: int | None) -> lis
                 low, high = (low, middle) if beyond else (middle + 1, high)
             return low
 
-        first, last = max(first_beyond(begin) - 1, 0), count if stop is None else first_beyond(stop - 1)
-        return list(_MARK.iter_unpack(os.pread(file.fileno(), (last - first) * _MARK.size, first * _MARK.size)))
+        first, last = max(first_beyond(begin) - 1, 0), first_beyond(stop - 1)
+        marks = _MARK.iter_unpack(os.pread(file.fileno(), max(last - first, 0) * _MARK.size, first * _MARK.size))
+        return _plausible(marks, start, stop)
     return []
+
+
+def _plausible(marks: Iterable[tuple[int, float]], start: int, stop: int) -> list[tuple[int, float]]:
+    """A power cut can leave zeros or garbage in a file, and marks out of order would repeat output."""
+    kept = []
+    for offset, at in marks:
+        if start <= offset < stop and 0 < at < math.inf:
+            kept.append((offset, at))
+            start = offset
+    return kept
