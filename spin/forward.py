@@ -93,7 +93,9 @@ class Forwarding:
 
     def _serve(self, client: socket.socket, node: Node) -> None:
         try:
-            if opened := self._open(node):
+            if not _is_own(client):
+                self._target.reporter.warn("refused a connection that is another user's, or closed at once")
+            elif opened := self._open(node):
                 _carry(client, *opened)
         finally:
             self._clients.discard(client)
@@ -132,6 +134,21 @@ def _listen(number: int, remote: int) -> socket.socket:
         raise SpinError(cause, f"Choose another, or write 0:{remote} for any free one.") from None
     listener.setblocking(False)
     return listener
+
+
+def _is_own(client: socket.socket) -> bool:
+    """Loopback is open to all of a machine's users. Only Linux says whose the other end is, while it is open."""
+    try:
+        ends = [f"{port:04X}" for _, port in (client.getpeername(), client.getsockname())]
+        for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
+            with open(table) as file:
+                for _, local, remote, _, _, _, _, user, _, inode, *_ in map(str.split, file):
+                    if [local[-4:], remote[-4:]] == ends and (inode == "0" or int(user) not in (0, os.getuid())):
+                        return False
+        client.getpeername()  # fails if the other end has left the table by a reset
+    except OSError:
+        return False
+    return True
 
 
 def _carry(client: socket.socket, link: Link, tunnel: int) -> None:

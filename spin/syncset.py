@@ -63,7 +63,10 @@ class SyncSet:
     def load(cls, name: str, folder: Folder = None, *, reporter: Reporter | None = None) -> SyncSet:
         """Open a set for the project that `folder` is in, by default the current one."""
         project = config.find_project(Path(folder) if folder else None)
-        return cls(config.load_set(name, project), project, reporter)
+        settings = config.load_set(name, project)
+        if config.poses_as_saved_set(settings):
+            (reporter or Reporter()).warn(f"{settings.source} replaces your set {name!r} by one on this machine")
+        return cls(settings, project, reporter)
 
     @staticmethod
     def create(
@@ -175,7 +178,7 @@ class SyncSet:
             raise UsageError("paths and --outputs exclude each other", "Give one or the other.")
         if job is not None:
             return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live)
-        options = PullOptions(None, Path(to).absolute() if to else self.project.root / "spin-out", dry_run, force, live)
+        options = PullOptions(None, self._target.destination(to), dry_run, force, live)
         return pull(self._target, self._select(nodes), self._target.locate(paths) or None, options)
 
     def copy(self, path: str, *, source: str | int, nodes: NodeChoice = None, force: bool = False) -> PushResult:
@@ -316,7 +319,7 @@ class SyncSet:
         """Draw what `metrics` returns, by default in spin-out/plot.png."""
         from spin.monitor import plot
 
-        path = Path(to).absolute() if to else self.project.root / "spin-out" / "plot.png"
+        path = self._target.destination(to, "plot.png")
         plot.check_possible(path)
         return plot.draw(self.metrics(*jobs), keys, path, x, log)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from spin.config import Node, Project, SetConfig
 from spin.errors import UsageError
@@ -40,6 +41,15 @@ class Target:
             "env": {**self.config.env, **env},
         }
 
+    def destination(self, chosen: str | Path | None, *inner: str) -> Path:
+        """Where results go: where the user chose, or inside the project's spin-out/."""
+        if chosen:
+            return Path(chosen).absolute()
+        path = self.project.root
+        for name in ("spin-out", *inner):
+            refuse_link(path := path / name)
+        return path
+
     def locate(self, paths: Iterable[str]) -> list[str]:
         """Turn paths as typed, relative to the current folder, into paths from the top of the workspace."""
         located = []
@@ -49,3 +59,9 @@ class Target:
                 raise UsageError(f"{path} is outside the project", "Give a path inside it.")
             located.append("" if inner == "." else inner)
         return located
+
+
+def refuse_link(path: Path) -> None:
+    """A cloned project can bring links along, and they could lead a node's files to anywhere on this machine."""
+    if path.is_symlink():
+        raise UsageError(f"{path} is a link, and Spin writes through none", "Name the place itself with --to.")

@@ -5,7 +5,7 @@ from spin.config.project import NoProject, find_project, owner
 from spin.config.ranges import fold_names
 from spin.config.scalars import check_env_name, parse_duration, parse_size
 from spin.config.selection import select_nodes
-from spin.config.sets import create_set, delete_set, list_sets, load_set, set_names
+from spin.config.sets import create_set, delete_set, list_sets, load_set, poses_as_saved_set, set_names
 
 __all__ = [
     "NoProject",
@@ -24,6 +24,7 @@ __all__ = [
     "owner",
     "parse_duration",
     "parse_size",
+    "poses_as_saved_set",
     "select_nodes",
     "set_names",
 ]

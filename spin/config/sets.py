@@ -34,6 +34,12 @@ def set_names(project: Project | None) -> list[str]:
     return _names(ProjectFile(project.root if project else None))
 
 
+def poses_as_saved_set(config: SetConfig) -> bool:
+    """Whether a project has given the name of one of the user's sets to one that runs on this machine."""
+    saved = set_file.path_for(config.name)
+    return config.transport == LOCAL and config.source != saved and os.path.lexists(saved)
+
+
 def create_set(name: str, hosts: Sequence[str], **keys: str | os.PathLike[str] | None) -> SetConfig:
     """Save one of the user's sets. Creating the same set again changes nothing."""
     given = {key: os.fspath(text) for key, text in keys.items() if text is not None}

@@ -6,13 +6,15 @@ from pathlib import Path
 
 
 def git_state(root: Path) -> dict[str, object] | None:
-    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+    # From the top of the clone: a folder inside it could pose as a repository whose configuration runs programs.
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
+    if top is None:
         return None
     import subprocess
 
     argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
-        output = subprocess.run(argv, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=5).stdout
+        output = subprocess.run(argv, cwd=top, stdin=subprocess.DEVNULL, capture_output=True, timeout=5).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
     lines = output.decode(errors="replace").splitlines()

@@ -160,8 +160,7 @@ class Job:
         """Fetch paths from where the job ran; with none, all that it wrote."""
         from spin.sync.pull import PullOptions, pull
 
-        destination = Path(to).absolute() if to else self._target.project.root / "spin-out" / self.id
-        options = PullOptions(self._spec["folder"], destination, dry_run, force, live)
+        options = PullOptions(self._spec["folder"], self._target.destination(to, self.id), dry_run, force, live)
         return pull(self._target, self._choose(nodes), self._target.locate(paths) or None, options)
 
     def _choose(self, nodes: NodeChoice) -> Sequence[Node]:

@@ -20,7 +20,7 @@ from spin.cache import CacheFile
 from spin.config import Node
 from spin.errors import SpinError, name_some
 from spin.sync.spread import new_token, retrying
-from spin.target import Target
+from spin.target import Target, refuse_link
 from spin.transport.fleet import each
 from spin.transport.link import Link, Pending
 from spin_agent.refusal import Refusal
@@ -105,8 +105,10 @@ def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, opt
 class _Puller:
     def __init__(self, target: Target, node: Node, options: PullOptions) -> None:
         self._target, self._node, self._options = target, node, options
-        self._folder = str(options.destination / node.name)
-        self._stage = str(options.destination / manifest.PRIVATE / node.name)
+        folder, stage = options.destination / node.name, options.destination / manifest.PRIVATE / node.name
+        for path in (folder, stage.parent, stage):
+            refuse_link(path)
+        self._folder, self._stage = str(folder), str(stage)
         self._cache = CacheFile("pulled", self._folder)
         self._pulled: dict[str, Any] = self._cache.read().get("files", {})  # path -> [its signature there, and here]
         self._links: set[str] = set()

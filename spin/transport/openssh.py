@@ -28,6 +28,7 @@ from spin_agent import records
 _HANDSHAKES_PER_SERVER = 8  # sshd starts dropping at ten unfinished ones, and every jump counts at the bastion
 _TRIES = 5
 _PROMPT_TIMEOUT = 300.0
+_PLAIN_PATH = r"/[\w./+@ -]+"
 _writing = threading.Lock()
 _OPTIONS = [
     "-T",
@@ -69,7 +70,8 @@ class OpenSsh(Transport):
             elif stale:
                 self.disconnect(node)
             link = self._log_in(node)
-            self._control(node, "forward", "-L", f"{forwarded}:{link.agent_socket}")
+            if re.fullmatch(_PLAIN_PATH, link.agent_socket):  # the node chose it, and ssh would expand ${NAME} in it
+                self._control(node, "forward", "-L", f"{forwarded}:{link.agent_socket}")
             return link
 
     def disconnect(self, node: Node) -> None:

@@ -69,6 +69,20 @@ def test_a_server_on_a_nodes_loopback_is_reached_both_ways(world):
     world.spin("stop")
 
 
+def test_another_user_of_this_machine_is_turned_away(ssh_world):
+    child, [local] = forward(ssh_world, "0:22")
+    greet = (
+        "import os, socket, sys; os.setuid(int(sys.argv[1])); s = socket.socket(); s.connect(('', int(sys.argv[2])))"
+    )
+    heard = [
+        ssh_world.program([sys.executable, "-c", f"{greet}; print(s.recv(3))", user, str(local)]).stdout
+        for user in ("0", "65534")
+    ]
+    assert heard == ["b'SSH'\n", "b''\n"]
+    child.send_signal(signal.SIGINT)
+    assert "another user's" in child.communicate(timeout=60)[1]
+
+
 def test_several_nodes_get_consecutive_ports_and_an_outage_is_outlived(ssh_world):
     _, ports = forward(ssh_world, "6006", "--nodes", "0-1")
     assert ports == [6006, 6007]
