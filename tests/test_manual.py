@@ -1,0 +1,56 @@
+"""The README's commands work as written, and the manual's links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.world import SPINCTL
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def readme_commands(program):
+    lines = re.findall(rf"(?m)^    ({program} .*)", PAGES[0].read_text())
+    assert lines
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_readmes_spinctl_commands_train_a_model_on_two_hosts(own_world):
+    world = own_world(2)
+    *four_commands, init = readme_commands("spinctl")
+    world.program([SPINCTL, *init[1:]], cwd=world.project.parent)
+    project = world.project.parent / init[-1]
+    (project / "data").mkdir()
+    (project / "data/input.txt").write_text((ROOT / "docs/jobs.md").read_text())  # the nodes have no internet
+    aliases = "".join(f"Host gpu{rank}\n  HostName {world.cluster.address(f'node{rank}')}\n" for rank in (0, 1))
+    world.cluster.ssh_config.write_text(aliases + world.cluster.ssh_config.read_text())
+
+    *_, ran, logged = [world.program([SPINCTL, *command[1:]], cwd=project).stdout for command in four_commands]
+    first, *_, last = map(float, re.findall(r"\[gpu0\] step=\d+ loss=(\S+)", ran))
+    assert last < first - 1 and "[gpu1] saved ckpt/" in ran
+    assert sorted(logged.splitlines()) == sorted(ran.splitlines())
+
+
+def test_the_readmes_make_targets_run_the_demo_and_the_tests():
+    plans = [
+        subprocess.check_output([*command, "--dry-run"], cwd=ROOT, text=True) for command in readme_commands("make")
+    ]
+    assert "spinctl demo" in plans[0] and "pytest" in plans[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
