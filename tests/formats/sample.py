@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 from tests.cluster import CONTROLLER, LocalCluster
+from tests.sync.files import put
 from tests.world import SPINCTL, World
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,9 +41,9 @@ def empty_world():
 def unpack(archive, world):
     home = world.cluster.home(CONTROLLER)
     with tarfile.open(archive) as tar:
-        tar.extractall(home, filter="tar")
-    for path in home.rglob("*.json"):
-        path.write_bytes(path.read_bytes().replace(_HOME, bytes(home)))
+        for member in tar:
+            data = tar.extractfile(member).read()
+            put(home, {member.name: data.replace(_HOME, bytes(home)) if member.name.endswith(".json") else data})
 
 
 def _use(world):
