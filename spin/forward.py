@@ -18,8 +18,8 @@ from spin.transport.fleet import each
 from spin.transport.link import Link
 from spin.transport.ssh_errors import DENIED
 from spin_agent import network
-from spin_agent.channel import in_background
-from spin_agent.tunnels import CHUNK, hang_up
+from spin_agent.channel import hang_up, in_background
+from spin_agent.tunnels import CHUNK
 
 _HIGHEST_PORT = 65535
 

@@ -8,7 +8,7 @@ import os
 import socket
 from typing import Callable
 
-from .channel import Channel, in_background
+from .channel import Channel, in_background, listen_privately, write_all
 from .places import AGENT_ROOT, Places
 
 
@@ -21,16 +21,6 @@ def connect(places: Places) -> socket.socket:
         except (FileNotFoundError, ConnectionRefusedError):
             _start_agent(places, path, lock.fileno())
             return Channel.to_path(path, None).socket
-
-
-def listen_privately(path: str) -> socket.socket:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
-    os.chmod(path, 0o600)
-    listener.listen(128)
-    return listener
 
 
 def _start_agent(places: Places, path: str, lock: int) -> None:
@@ -62,15 +52,10 @@ def pump(agent: socket.socket) -> None:
             agent.shutdown(socket.SHUT_RDWR)
 
     in_background(upstream)
-    _copy(agent.recv, _write_out)
+    _copy(agent.recv, lambda data: write_all(1, data))
 
 
 def _copy(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
     with contextlib.suppress(OSError):
         while data := read(1 << 18):
             write(data)
-
-
-def _write_out(data: bytes) -> None:
-    while data:
-        data = data[os.write(1, data) :]

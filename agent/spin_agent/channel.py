@@ -10,6 +10,7 @@ A handler takes the arguments by keyword, and `payload` if there is one. It retu
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import sys
 import threading
@@ -67,9 +68,29 @@ class Channel:
         return result_of(self.receive())
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes a blocked receiver, which close alone does not
-        self.socket.close()
+        hang_up(self.socket)
+
+
+def listen_privately(path: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    os.chmod(path, 0o600)
+    listener.listen(128)
+    return listener
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Shutting down wakes a thread that is blocked on the socket, which closing alone does not."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def request(number: int, op: str, args: Mapping[str, Any], payload: bytes = b"") -> Frame:

@@ -13,6 +13,7 @@ from . import memory, network, records
 from .channel import HEARTBEAT, HEARTBEAT_INTERVAL, Channel, Handlers, answer, in_background
 from .health.service import HealthService
 from .jobs import control
+from .jobs.folder import running_in
 from .jobs.service import JobService
 from .jobs.starting import StartService
 from .jobs.waiting_room import WaitingRoom
@@ -20,10 +21,10 @@ from .machine import MachineService
 from .places import Places
 from .protocol import Frame, ProtocolError
 from .refusal import Refusal
-from .relay import Relay
 from .session import Session
 from .shell import LoginEnvironment
 from .sync.browse import BrowseService
+from .sync.relay import Relay
 from .sync.service import SyncService
 from .trunks.gateway import Gateway, GatewayService
 from .tunnels import TunnelService
@@ -39,7 +40,7 @@ class Agent:
         self._socket_inode = os.stat(socket_path).st_ino
         self._login = LoginEnvironment()
         self._relay = Relay(places.node)
-        self._room = WaitingRoom(places, self._relay.credentials)
+        self._room = WaitingRoom(places)
         self._gateway = Gateway()
         self._sessions: set[Session] = set()
         self._idle_since = time.monotonic()
@@ -90,7 +91,7 @@ class Agent:
             **MachineService(session, self._login).handlers(),
             **HealthService(session, self._login).handlers(),
             **TunnelService(session).handlers(),
-            **SyncService(session, self._relay).handlers(),
+            **SyncService(session, self._relay, lambda workspace: running_in(self._places, workspace)).handlers(),
             **BrowseService(session, self._relay).handlers(),
             **GatewayService(session, self._gateway, self._login).handlers(),
             **StartService(session, self._login, self._room).handlers(),

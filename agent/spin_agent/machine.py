@@ -12,7 +12,7 @@ import time
 from typing import IO, Any, Iterator, TypedDict
 
 from . import gpus, processes, shell, terminal
-from .channel import Handlers, in_background
+from .channel import Handlers, in_background, write_all
 from .protocol import Frame
 from .session import Session
 from .sync.workspace import Workspace
@@ -44,7 +44,7 @@ class MachineService:
             "exec": self._exec,
             "open_shell": self._open_shell,
             "read_shell": self._read_shell,
-            "type_in_shell": lambda payload: terminal.write_all(self._terminal, payload),
+            "type_in_shell": lambda payload: write_all(self._terminal, payload),
             "resize_shell": lambda size: terminal.resize(self._terminal, size),
             "close_shell": self._shell.close,
         }

@@ -7,6 +7,7 @@ listener names itself in its first frame, so an address that leads to the wrong 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
 import socket
@@ -42,6 +43,11 @@ class Credentials:
             self.client = _context(ssl.PROTOCOL_TLS_CLIENT, path)
         finally:
             os.unlink(path)
+
+
+@functools.lru_cache(maxsize=None)
+def credentials(pem: str) -> Credentials:
+    return Credentials(pem)
 
 
 class Listener:
@@ -90,6 +96,23 @@ class Listener:
             channel = Channel(secure)
             channel.send(Frame({"name": self._name}))
             serve_in_order(channel, self._handlers)
+
+
+class Listeners:
+    """One service's listeners: one for each set that uses this node, opened when it first asks."""
+
+    def __init__(self, name: str, handlers: Handlers) -> None:
+        self._name = name
+        self._handlers = handlers
+        self._lock = threading.Lock()
+        self._open: dict[tuple[object, ...], Listener] = {}
+
+    def contact(self, pem: str, ports: Sequence[int] | None, loopback: bool) -> Contact:
+        key = (pem, tuple(ports or ()), loopback)
+        with self._lock:
+            if key not in self._open:
+                self._open[key] = Listener(self._name, credentials(pem), self._handlers, ports, loopback)
+        return self._open[key].contact()
 
 
 def dial(credentials: Credentials, contact: Contact, timeout: float) -> Channel:

@@ -48,8 +48,3 @@ def read(descriptor: int) -> bytes:
         return os.read(descriptor, 1 << 20)
     except OSError:
         return b""
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]

@@ -8,7 +8,7 @@ import itertools
 import socket
 from typing import Any
 
-from .channel import Handlers
+from .channel import Handlers, hang_up
 from .network import LOOPBACK
 from .protocol import Frame
 from .refusal import Refusal
@@ -72,9 +72,3 @@ class TunnelService:
         if sock is None or self._session.closed.is_set():
             raise Refusal("the forwarded connection is closed")
         return sock
-
-
-def hang_up(sock: socket.socket) -> None:
-    """Shutting down wakes a thread that is blocked on the socket, which closing alone does not."""
-    with sock, contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)

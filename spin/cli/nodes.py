@@ -1,4 +1,4 @@
-"""The nodes themselves: status, exec, clean and disconnect."""
+"""The nodes themselves: status, exec, shell, clean and disconnect."""
 
 from __future__ import annotations
 

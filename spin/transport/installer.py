@@ -66,7 +66,7 @@ def install_and_bridge(
         if trunk is None:
             agent = bridge.connect(places.Places(node, home, state))
         else:
-            from spin_agent.trunks import far_end
+            from spin_agent import far_end
 
             agent = far_end.connect(places.Places(node, home, state), **trunk)
     except OSError as error:

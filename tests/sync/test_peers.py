@@ -10,10 +10,10 @@ from spin.transport.credentials import make_credentials
 from spin_agent import peers
 from spin_agent.channel import Channel
 from spin_agent.refusal import Refusal
-from spin_agent.relay import Relay
 from spin_agent.sync.chunks import unpack
 from spin_agent.sync.manifest import digest
 from spin_agent.sync.offer import Files
+from spin_agent.sync.relay import Relay
 from tests.sync.files import noise, put
 
 PEM = make_credentials()

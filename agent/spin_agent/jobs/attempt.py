@@ -13,7 +13,7 @@ import time
 from typing import Callable, Iterable
 
 from .. import processes, terminal
-from ..channel import in_background
+from ..channel import in_background, write_all
 from .diagnosis import diagnose, fails_with_a_worker, is_ending_workers
 from .environment import Command
 from .log import LogWriter
@@ -74,7 +74,7 @@ class Attempt:
 
     def type(self, keys: bytes) -> None:
         if self._has_terminal and not self._cleared:
-            terminal.write_all(self._reading, keys)
+            write_all(self._reading, keys)
 
     def resize(self, size: list[int]) -> None:
         if not self._cleared:

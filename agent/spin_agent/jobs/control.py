@@ -10,8 +10,7 @@ import time
 from typing import Any
 
 from .. import processes
-from ..bridge import listen_privately
-from ..channel import Channel, in_background
+from ..channel import Channel, in_background, listen_privately
 from ..places import Places
 from ..refusal import Refusal
 from ..sync.workspace import Workspace

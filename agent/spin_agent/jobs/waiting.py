@@ -37,7 +37,6 @@ class Surroundings(NamedTuple):
     places: Places
     queue: GpuQueue
     socket_path: str
-    credentials: Callable[[str], peers.Credentials]
     ending: Callable[[str], dict[str, Any]]
     dismiss: Callable[[str], None]
 
@@ -236,7 +235,7 @@ class WaitingJob:
             channel.call("call_off", job=self.spec["id"], reason=reason)
 
     def _dial(self, contact: Contact) -> Channel:
-        return peers.dial(self._room.credentials(self._seat["pem"] or ""), contact, _POLL + 3)
+        return peers.dial(peers.credentials(self._seat["pem"] or ""), contact, _POLL + 3)
 
     def _verdict(self, state: str, exit_code: int, cause: Cause | None) -> Verdict:
         nodes: dict[str, tuple[str, int | None]] = dict.fromkeys(self._ranks, ("stopped", None))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any, Callable
+from typing import Any
 
 from .. import peers
-from ..bridge import listen_privately
-from ..channel import Handlers, in_background, serve_all
+from ..channel import Handlers, in_background, listen_privately, serve_all
 from ..places import Places
 from ..refusal import Refusal
 from . import control
@@ -21,31 +20,20 @@ _NOTICES_STAY = 120.0  # for members that are slower to read them
 
 
 class WaitingRoom:
-    def __init__(self, places: Places, credentials: Callable[[str], peers.Credentials]) -> None:
+    def __init__(self, places: Places) -> None:
         self.queue = GpuQueue()
         self.jobs: dict[str, WaitingJob] = {}
         self._places = places
-        self._credentials = credentials
         self._lock = threading.Lock()
-        self._listeners: dict[tuple[object, ...], peers.Listener] = {}
+        handlers: Handlers = {"notice": self._notice, "ending": self._ending, "call_off": self._call_off}
+        self.contact = peers.Listeners(f"queue/{places.node}", handlers).contact
         self._socket_path: str | None = None
 
     def is_empty(self) -> bool:
         return not any(job.is_waiting for job in list(self.jobs.values()))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(
-            self._places, self.queue, self._open_socket(), self._credentials, self._ending, self._dismiss
-        )
-
-    def contact(self, pem: str, ports: list[int] | None, loopback: bool) -> peers.Contact:
-        key = (pem, tuple(ports or ()), loopback)
-        with self._lock:
-            if key not in self._listeners:
-                handlers: Handlers = {"notice": self._notice, "ending": self._ending, "call_off": self._call_off}
-                name = f"queue/{self._places.node}"
-                self._listeners[key] = peers.Listener(name, self._credentials(pem), handlers, ports, loopback)
-        return self._listeners[key].contact()
+        return Surroundings(self._places, self.queue, self._open_socket(), self._ending, self._dismiss)
 
     def _open_socket(self) -> str:
         """A waiting job's record names this socket, so that an agent of any version can pass a stop on to it."""

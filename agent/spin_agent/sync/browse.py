@@ -11,11 +11,11 @@ from typing import Any, Iterable, Iterator
 from ..channel import Handlers
 from ..protocol import Frame
 from ..refusal import Refusal
-from ..relay import Relay
 from ..session import Session
 from . import manifest
 from .manifest import PRIVATE
 from .offer import Files
+from .relay import Relay
 from .survey import walk
 from .workspace import Workspace
 

@@ -5,28 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from typing import Any
+from typing import Any, Callable
 
 from .. import peers
 from ..channel import Handlers
-from ..jobs.folder import running_in
 from ..refusal import Refusal
-from ..relay import Relay
 from ..session import Session
 from . import fetch, manifest
 from .chunks import unpack
 from .glance import Glance
 from .lock import Held
 from .manifest import Manifest
+from .relay import Relay
 from .survey import remove_tree
 from .transfer import Transfer
 from .workspace import Workspace
 
 
 class SyncService:
-    def __init__(self, session: Session, relay: Relay) -> None:
+    def __init__(self, session: Session, relay: Relay, jobs_in: Callable[[str], list[dict[str, object]]]) -> None:
         self._session = session
         self._relay = relay
+        self._jobs_in = jobs_in
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
         self._glancing = threading.Lock()
         self._glances: dict[str, Glance] = {}  # at most one, by its transfer's token
@@ -90,7 +90,7 @@ class SyncService:
         self._given = manifest.decompress(payload)
 
     def _fetch_manifest(self, pem: str, sources: list[peers.Contact], token: str) -> dict[str, Any]:
-        self._given = fetch.fetch_manifest(self._relay.credentials(pem), sources, token)
+        self._given = fetch.fetch_manifest(peers.credentials(pem), sources, token)
         return {"fetched": self._given is not None}
 
     def _stage(
@@ -110,7 +110,7 @@ class SyncService:
         self._begin(token)
         workspace = self._workspace(workdir)
         if not dry_run and (shared := self._reserve(workdir, token, owner, wait=0)):
-            return {**shared, "jobs": running_in(self._session.places, workspace.root)}
+            return {**shared, "jobs": self._jobs_in(workspace.root)}
         wanted = self._find_manifest(workspace, snapshot, delta)
         if wanted is None:
             return {"needs_manifest": True}
@@ -128,7 +128,7 @@ class SyncService:
             "other_owner": transfer.other_owner,
             "missing_bytes": transfer.staging.missing_bytes,
             "idle": transfer.is_idle(),
-            "jobs": running_in(self._session.places, workspace.root),
+            "jobs": self._jobs_in(workspace.root),
             "workspace": workspace.root,
         }
 
@@ -157,7 +157,7 @@ class SyncService:
     def _fetch(self, pem: str, sources: list[peers.Contact], token: str) -> dict[str, Any]:
         transfer = self._transfer
         try:
-            fetch.fetch_chunks(self._relay.credentials(pem), sources, token, transfer.staging, self._session.closed)
+            fetch.fetch_chunks(peers.credentials(pem), sources, token, transfer.staging, self._session.closed)
         finally:
             transfer.expecting = False  # or the nodes that fetch from this one would wait for ever
         return self._progress()

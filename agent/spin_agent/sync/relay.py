@@ -7,16 +7,15 @@ name no path and no command.
 from __future__ import annotations
 
 import contextlib
-import threading
 from typing import Any, Iterator, Protocol, Sequence
 
-from . import peers
-from .channel import Handlers
-from .protocol import Frame
-from .refusal import Refusal
-from .sync import manifest
-from .sync.chunks import pack
-from .sync.manifest import Manifest
+from .. import peers
+from ..channel import Handlers
+from ..protocol import Frame
+from ..refusal import Refusal
+from . import manifest
+from .chunks import pack
+from .manifest import Manifest
 
 
 class Offer(Protocol):
@@ -29,20 +28,11 @@ class Offer(Protocol):
 
 class Relay:
     def __init__(self, node: str) -> None:
-        self._node = node
-        self._lock = threading.Lock()
-        self._credentials: dict[str, peers.Credentials] = {}
-        self._listeners: dict[tuple[object, ...], peers.Listener] = {}
+        self._listeners = peers.Listeners(node, {"manifest": self._manifest, "chunks": self._chunks})
         self._offers: dict[str, Offer] = {}
 
     def handlers(self) -> Handlers:
-        return {"listen": self._listen, "probe": self._probe, "chunks": self._chunks}
-
-    def credentials(self, pem: str) -> peers.Credentials:
-        with self._lock:
-            if pem not in self._credentials:
-                self._credentials[pem] = peers.Credentials(pem)
-            return self._credentials[pem]
+        return {"listen": self._listeners.contact, "probe": self._probe, "chunks": self._chunks}
 
     @contextlib.contextmanager
     def offering(self, token: str, offer: Offer) -> Iterator[None]:
@@ -54,17 +44,8 @@ class Relay:
             if self._offers.get(token) is offer:
                 del self._offers[token]
 
-    def _listen(self, pem: str, ports: list[int] | None, loopback: bool) -> peers.Contact:
-        credentials = self.credentials(pem)
-        key = (pem, tuple(ports or ()), loopback)
-        with self._lock:
-            if key not in self._listeners:
-                handlers: Handlers = {"manifest": self._manifest, "chunks": self._chunks}
-                self._listeners[key] = peers.Listener(self._node, credentials, handlers, ports, loopback)
-        return self._listeners[key].contact()
-
     def _probe(self, pem: str, contact: peers.Contact, patience: float) -> dict[str, Any]:
-        return {"reached": peers.probe(self.credentials(pem), contact, patience)}
+        return {"reached": peers.probe(peers.credentials(pem), contact, patience)}
 
     def _manifest(self, token: str) -> Frame:
         return Frame({}, manifest.compress(self._offer(token).wanted))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from .. import bridge
-from ..channel import Channel, in_background, request
-from ..places import AGENT_ROOT, Places
-from . import allocation
-from .trunk import Stream, Trunk, splice
+from . import bridge
+from .channel import Channel, in_background, request
+from .places import AGENT_ROOT, Places
+from .trunks import allocation
+from .trunks.trunk import Stream, Trunk, splice
 
 _SILENCE_LIMIT = 60.0  # a carrier that is killed may leave this process's input open
 
