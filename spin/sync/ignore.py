@@ -151,7 +151,8 @@ class _Scope:
 
 
 def _parse_file(content: bytes, source: str) -> Iterator[Rule]:
-    for number, line in enumerate(os.fsdecode(content).split("\n"), 1):
+    line_end = "\n" if b"\n" in content else "\r"  # else a CR can be part of a name, as in macOS's Icon file
+    for number, line in enumerate(os.fsdecode(content).split(line_end), 1):
         line = line.removesuffix("\r")
         pattern = line.rstrip(" ")
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # an odd backslash keeps the space after it

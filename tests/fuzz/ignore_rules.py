@@ -38,7 +38,11 @@ def checker(scratch):
 
 
 def git_reads_it_alike(content):
-    """Git knows no UTF-16, and ends a pattern at a NUL."""
-    if b"\0" in content or content.startswith((b"\xff\xfe", b"\xfe\xff")):
+    """Git knows neither UTF-16 nor lines that end in CR alone, and ends a pattern at a NUL."""
+    if (
+        (b"\r" in content and b"\n" not in content)
+        or b"\0" in content
+        or content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    ):
         return False
     return not any(map(depends_on_the_git_version, os.fsdecode(content).removeprefix("\ufeff").split("\n")))

@@ -121,6 +121,11 @@ def test_windows_encodings(tmp_path, encoding):
     assert Ignore(tmp_path).excludes("data/x") and Ignore(tmp_path).excludes("größe")
 
 
+def test_lines_may_end_in_cr_alone(tmp_path):
+    (tmp_path / ".spinignore").write_bytes(b"# junk\r*.log\r!keep.log\r")
+    assert [name for name in ("a.log", "keep.log") if Ignore(tmp_path).excludes(name)] == ["a.log"]
+
+
 def test_names_that_are_not_utf8(tmp_path):
     write(tmp_path, {".spinignore": b"caf\xe9*"})
     assert Ignore(tmp_path).excludes(os.fsdecode(b"caf\xe9.txt"))
