@@ -18,7 +18,7 @@ from spin.jobs.rendezvous import Routes, find_routes
 from spin.jobs.setup import set_up
 from spin.target import Target
 from spin.transport.fleet import Results, at_its_address, each, start_each
-from spin_agent.jobs.model import Need, Seat, Spec
+from spin_agent.jobs.model import Need, Seat, Spec, is_single_node
 from spin_agent.network import LOOPBACK
 
 T = TypeVar("T")
@@ -74,6 +74,8 @@ class _Launch:
             self._start(spec, self._prepare(spec))
         if snapshot and any(found != snapshot for found in local().values.values()):
             self._target.reporter.warn("the project has changed since the last push; this job runs what was pushed")
+        if len(self._ranks) > 1 and is_single_node(spec["command"]):
+            self._target.reporter.warn("this command is for a single node, so each node trains a copy of its own")
         RecentJobs(self._target.project.name, self._target.config.name).add(spec)
         return spec
 

@@ -10,10 +10,9 @@ from typing import Mapping, NamedTuple
 from .. import gpus, network, processes, shell
 from ..places import agent_command
 from . import stacks
-from .model import Plan, Seat, Spec
+from .model import Plan, Seat, Spec, is_single_node
 
 _IN_ARGUMENTS = "SPIN_NNODES|SPIN_NODE_RANK|SPIN_MASTER_ADDR|SPIN_MASTER_PORT|SPIN_NPROC_PER_NODE"
-_SINGLE_NODE = r"--standalone\b|--nnodes[= ]1(:1)?(?![\d:])|accelerate launch(?!.*--num.machines[= ](?!1\b))"
 
 
 class Command(NamedTuple):
@@ -95,8 +94,7 @@ def _for_torch(spec: Spec, seat: Seat, own: Mapping[str, str]) -> dict[str, str]
     local = network.own_address(None if spec["loopback"] else seat["address"], master)
     if local in interfaces:
         env["GLOO_SOCKET_IFNAME"] = interfaces[local]
-    text = " ".join(spec["command"])
-    if re.search(_SINGLE_NODE, text, re.DOTALL):  # it would wait for nodes that never come
+    if is_single_node(spec["command"]):  # it would wait for nodes that never come
         return env
     env.update(
         PET_NNODES=own["SPIN_NNODES"],
@@ -108,6 +106,7 @@ def _for_torch(spec: Spec, seat: Seat, own: Mapping[str, str]) -> dict[str, str]
         MASTER_PORT=port,
         NODE_RANK=rank,
     )
+    text = " ".join(spec["command"])
     # Only for c10d, which ignores the master address. Elsewhere this would override the user's --master_addr.
     if re.search(r"--rdzv.backend[= ]c10d", text) and not re.search(r"--rdzv.endpoint", text):
         env["PET_RDZV_ENDPOINT"] = f"{env['PET_MASTER_ADDR']}:{port}"

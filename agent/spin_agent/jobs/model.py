@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypedDict
+import re
+from typing import TYPE_CHECKING, Sequence, TypedDict
 
 if TYPE_CHECKING:
     from ..peers import Contact
+
+_SINGLE_NODE = r"--standalone\b|--nnodes[= ]1(:1)?(?![\d:])|accelerate launch(?!.*--num.machines[= ](?!1\b))"
 
 
 class Rules(TypedDict):
@@ -151,6 +154,11 @@ class State(TypedDict):
     marker: str
     supervisor: tuple[str, int, str | None]  # boot, pid, birth
     socket: str
+
+
+def is_single_node(command: Sequence[str]) -> bool:
+    """Whether a command tells its launcher that there are no other nodes."""
+    return bool(re.search(_SINGLE_NODE, " ".join(command), re.DOTALL))
 
 
 def fault(kind: str, detail: str, message: str) -> Fault:
