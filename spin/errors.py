@@ -36,6 +36,10 @@ class ConnectionLost(Unreachable):
     """A connection broke. The request may or may not have taken effect."""
 
 
+class Gone(Unreachable):
+    """A node has been given back, so trying again is pointless."""
+
+
 class Refused(SpinError):
     """A node's agent could not do what was asked. `code` says why, for programs."""
 

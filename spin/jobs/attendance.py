@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from spin.config import Node
-from spin.errors import Refused, SpinError
+from spin.errors import Gone, Refused, SpinError
 from spin.jobs.info import JobInfo, describe
 from spin.target import Target
 from spin.transport.fleet import retry_pause
@@ -30,8 +30,8 @@ class Attendance:
         self._changed = threading.Condition()
         self._states: dict[str, State] = {}
         self._finished: set[str] = set()  # over there, or with no record
-        strangers = set(spec["members"]) - {node.name for node in nodes}
-        self._silent_since = dict.fromkeys(strangers, float("-inf"))
+        self._gone = set(spec["members"]) - {node.name for node in nodes}  # no longer in the set, or given back
+        self._silent_since = dict.fromkeys(self._gone, float("-inf"))
         self._last_answer = self._last_return = time.monotonic()
         self._due = {node.name: self._last_answer + _LATE for node in nodes}
         self._given_up: set[str] = set()
@@ -73,7 +73,7 @@ class Attendance:
         info = describe(self._spec, states, silent, self._target.fleet.clock_offsets())
         awaited = {node.name for node in info.nodes if node.name in silent and node.state != "lost"}
         impatient = all(now - self._silent_since.get(name, now) >= _PATIENCE for name in awaited)
-        hopeless = not any(node.name in silent for node in self._nodes)
+        hopeless = silent <= self._gone
         if (info.is_over and impatient) or hopeless:
             self._result, self._given_up = info, silent
 
@@ -87,7 +87,7 @@ class Attendance:
     def _attend(self, node: Node) -> None:
         pause, answered = 0.25, time.monotonic()
         wait = 0.0  # the first answer shows that the node is there
-        while not self.closed.is_set() and node.name not in self._finished:
+        while not self.closed.is_set() and node.name not in self._finished | self._gone:
             try:
                 state = self._target.fleet.call(node, "await_job", job=self._spec["id"], wait=wait)["state"]
             except SpinError as error:
@@ -120,6 +120,10 @@ class Attendance:
             if isinstance(error, Refused) and error.code in ("unknown-job", "damaged", "newer"):
                 self._states.pop(node.name, None)
                 self._finished.add(node.name)
+            elif isinstance(error, Gone):
+                self._gone.add(node.name)
+                self._silent_since[node.name] = answered
+                self._target.reporter.warn(f"{node.name}: {error.explanation}")
             elif node.name not in self._silent_since:
                 self._silent_since[node.name] = answered
                 self._target.reporter.warn(f"{node.name}: {error.cause}; trying again")

@@ -13,7 +13,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from spin.config import Node, SetConfig
-from spin.errors import Unreachable, UsageError
+from spin.errors import Gone, Unreachable, UsageError
 from spin.transport import squeue
 from spin.transport.carried import Carried
 from spin.transport.discovery import with_nodes
@@ -74,10 +74,10 @@ class Slurm(Carried):
             )
         record = self.gateway.call("recall_allocation", reference=job.id if job else reference)["allocation"]
         if not job and not record:
-            raise Unreachable(f"Slurm knows no allocation {reference}: it has ended, or `job:` is wrong", _NEW_ONE)
+            raise Gone(f"Slurm knows no allocation {reference}: it has ended, or `job:` is wrong", _NEW_ONE)
         ended = f"allocation {job.id} has ended ({job.state})" if job else f"allocation {record['id']} has ended"
         if not record:
-            raise Unreachable(ended, _NEW_ONE)
+            raise Gone(ended, _NEW_ONE)
         self._allocation = {"id": record["id"], "name": record["name"], "nodes": record["nodes"], "ended": ended}
         self.reporter.note(f"{ended}; its records and files can still be read")
 

@@ -156,3 +156,15 @@ def test_a_refused_or_interrupted_request_leaves_no_set_and_no_allocation(user, 
     assert create.wait() == 130
     wait_until(lambda: not slurm.slurm("squeue", "--noheader"), "the request to be withdrawn")
     assert not user.set_file.exists()
+
+
+def test_a_follower_gives_up_when_the_allocation_ends_and_no_home_is_shared(scheduler, user_of):
+    slurm = scheduler("slurm")
+    slurm.cancel_all()
+    user = user_of(slurm)
+    user.configure(transport="slurm", job=(allocation := slurm.allocate("--nodelist=node0")))
+    run = user.start("run", "--push", "--", *WAITS)
+    assert "started" in run.stdout.readline()
+    slurm.slurm("scancel", allocation)
+    assert f"allocation {allocation} has ended" in run.communicate(timeout=120)[1]
+    assert run.returncode == 125
