@@ -49,6 +49,9 @@ def unpack(archive, world):
 def _use(world):
     world.write(_FILES)
     world.program([SPINCTL, "create", "myset", "node[0-1]", "--transport", "local"])
+    world.write({"work.sh": "an earlier version, so that the ledger gets an amendment"})
+    world.spin("push")
+    world.write(_FILES)
     world.spin("push")
     world.spin("copy", "data", "--from", "local")
     world.spin("run", "--all", "--name", "plain", "--", "sh", "work.sh")

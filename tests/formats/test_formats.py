@@ -70,6 +70,7 @@ def test_an_examples_checkpoint_is_resumed(stored):
     ("pattern", "commands"),
     [
         ("pushed.json", [["push"], ["push", "--force"], ["run", "--", "true"], ["pull"]]),
+        ("pushed.json.amendment", [["push"]]),
         ("copied.json", [["copy", "data", "--from", "local"]]),
         ("spec.json", [["logs", "plain"], ["wait", "plain"], ["clean", "--job", "plain"]]),
         ("state.json", [["logs", "plain"], ["logs", "plain", "--follow"], ["clean", "--job", "plain"]]),

@@ -1,17 +1,21 @@
 """What Spin has written into a workspace, and so may overwrite.
 
-Two records: the ledger itself, and, only while files are being renamed into place, the intent. An intent that is still
-there marks an interrupted push, and says which half-applied files are Spin's own.
+NAME.json             the base: the whole ledger, as it once was
+NAME.json.amendment   how it differs now, so that a small push writes little
+NAME.json.intent      what is being renamed into place. If it stays, it marks an interrupted push, and says which
+                      half-applied files are Spin's own
 """
 
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 from .. import processes, records
 from . import manifest
 from .manifest import Entry, Manifest, Signature
+
+_LONGEST_AMENDMENT = 400  # entries
 
 
 class Ledger(NamedTuple):
@@ -26,37 +30,60 @@ class Ledger(NamedTuple):
         return processes.boot_id() in self.boots
 
 
+class _Stored(NamedTuple):
+    stamps: tuple[Signature | None, Signature | None]  # of the amendment's file and the base's, when they were read
+    edition: str  # names the base, so that an amendment to an earlier one is passed over
+    base: Ledger
+    current: Ledger
+
+
 class LedgerFile:
-    _loaded: dict[str, tuple[Signature, Ledger]] = {}  # noqa: RUF012  (shared on purpose: parsing is the slow part)
+    _loaded: dict[str, _Stored] = {}  # noqa: RUF012  (shared on purpose: parsing is the slow part)
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._amendment_path = f"{path}.amendment"
         self._intent_path = f"{path}.intent"
 
     @classmethod
     def forget_beyond(cls, files: int) -> None:
-        if sum(len(ledger.files) for _, ledger in list(cls._loaded.values())) > files:
+        if sum(len(stored.current.files) for stored in list(cls._loaded.values())) > files:
             cls._loaded.clear()
 
     def read(self) -> Ledger:
-        try:
-            with open(self._path, "rb") as file:  # opening, unlike stat, makes NFS look afresh
-                current = manifest.signature(os.fstat(file.fileno()))
-        except (FileNotFoundError, NotADirectoryError):
-            return Ledger(None, None, {}, {}, [])
-        known = self._loaded.get(self._path)
-        if known is None or known[0] != current:
-            record = records.read_record(self._path)
-            files = manifest.load(record["files"])
-            signatures = {path: tuple(value) for path, value in record["signatures"].items()}
-            known = (current, Ledger(record["snapshot"], record["owner"], files, signatures, record.get("boots", [])))
-            self._loaded[self._path] = known
-        return known[1]
+        stored = self._load()
+        return stored.current if stored else Ledger(None, None, {}, {}, [])
 
     def write(self, ledger: Ledger) -> None:
-        records.write_record(self._path, ledger._asdict())
-        self._loaded[self._path] = (manifest.signature(os.stat(self._path)), ledger)
+        stored = self._load()
+        files = _difference(stored.base.files, ledger.files) if stored else {}
+        signatures = _difference(stored.base.signatures, ledger.signatures) if stored else {}
+        if stored and len(files) + len(signatures) <= _LONGEST_AMENDMENT:
+            edition, base = stored.edition, stored.base
+            amendment = {**ledger._asdict(), "files": files, "signatures": signatures, "edition": edition}
+            records.write_record(self._amendment_path, amendment)
+        else:
+            edition, base = os.urandom(8).hex(), ledger
+            records.write_record(self._path, {**ledger._asdict(), "edition": edition})
+            records.remove(self._amendment_path)
+        self._loaded[self._path] = _Stored(self._stamps(), edition, base, ledger)
         records.remove(self._intent_path)
+
+    def _load(self) -> _Stored | None:
+        stamps, stored = self._stamps(), self._loaded.get(self._path)
+        if stamps[1] is None:
+            return None
+        if stored is None or stored.stamps != stamps:
+            amendment = records.read_record(self._amendment_path)  # first, since a new base removes it
+            record = records.read_record(self._path)
+            current = base = _amended(Ledger(None, None, {}, {}, []), record)
+            if amendment and amendment["edition"] == record["edition"]:
+                current = _amended(base, amendment)
+            stored = self._loaded[self._path] = _Stored(stamps, record["edition"], base, current)
+        return stored
+
+    def _stamps(self) -> tuple[Signature | None, Signature | None]:
+        return _stamp(self._amendment_path), _stamp(self._path)
 
     def is_interrupted(self) -> bool:
         return os.path.exists(self._intent_path)
@@ -70,3 +97,29 @@ class LedgerFile:
         for path, entry in files.items():
             intent.setdefault(path, []).append(entry)
         records.write_record(self._intent_path, {"files": intent})
+
+
+def _stamp(path: str) -> Signature | None:
+    try:
+        with open(path, "rb", buffering=0) as file:  # opening, unlike stat, makes NFS look afresh
+            return manifest.signature(os.fstat(file.fileno()))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _difference(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
+    """What is new or changed, and None for what has gone."""
+    changed = {path: value for path, value in after.items() if before.get(path) != value}
+    return {**changed, **dict.fromkeys(before.keys() - after.keys())}
+
+
+def _amended(ledger: Ledger, record: Mapping[str, Any]) -> Ledger:
+    files = _merged(ledger.files, record["files"], Entry._make)
+    signatures = _merged(ledger.signatures, record["signatures"], tuple)
+    return Ledger(record["snapshot"], record["owner"], files, signatures, record["boots"])
+
+
+def _merged(before: Mapping[str, Any], difference: Mapping[str, Any], revive: Callable[[Any], Any]) -> dict[str, Any]:
+    kept = {path: value for path, value in before.items() if path not in difference}
+    kept.update((path, revive(value)) for path, value in difference.items() if value)
+    return kept
