@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+_LONGEST_COMPLAINT = 700
+
 
 class SpinError(Exception):
     exit_code = 1
@@ -26,6 +28,11 @@ class UsageError(SpinError):
     """Bad arguments or configuration."""
 
     exit_code = 2
+
+    def __init__(self, cause: str, next_step: str = "", *, nodes: Iterable[str] = ()) -> None:
+        if len(cause) > _LONGEST_COMPLAINT:  # it quotes the input, which may be a whole file given by mistake
+            cause = f"{cause[: _LONGEST_COMPLAINT - 200]} [...] {cause[-193:]}"
+        super().__init__(cause, next_step, nodes=nodes)
 
 
 class Unreachable(SpinError):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from spin import config
 from spin.config import Node, Project, SetConfig
-from spin.errors import UsageError
+from spin.errors import UsageError, name_some
 from spin.reporter import Reporter
 from spin.target import Target
 from spin.transport.fleet import Fleet, each
@@ -179,6 +179,8 @@ class SyncSet:
         if job is not None:
             return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live)
         options = PullOptions(None, self._target.destination(to), dry_run, force, live)
+        if not paths:
+            self._name_outputs_left_out()
         return pull(self._target, self._select(nodes), self._target.locate(paths) or None, options)
 
     def copy(self, path: str, *, source: str | int, nodes: NodeChoice = None, force: bool = False) -> PushResult:
@@ -340,6 +342,15 @@ class SyncSet:
         from spin.jobs.catalog import Catalog
 
         return Catalog(self._target)
+
+    def _name_outputs_left_out(self) -> None:
+        reporter = self._target.reporter
+        if isolated := [job.id for job in self._catalog().jobs if job.isolated]:
+            reporter.warn(
+                f"isolated jobs have folders of their own: {name_some(isolated)}. `pull --job JOB` fetches one."
+            )
+        if shared := [path for path in self.config.shared if path not in SetConfig.shared]:
+            reporter.note(f"`shared` paths come only if they are named: {name_some(shared)}")
 
     def _handle(self, catalog: Catalog, info: JobInfo) -> Job:
         from spin.jobs.job import Job

@@ -43,14 +43,14 @@ def push(set_name: str, nodes: str | None, dry_run: bool, watch: bool, force: bo
     )
     for number, result in enumerate(pushes):
         if as_json:
-            print_json(result)
+            print_json(result, one_line=watch)
             sys.stdout.flush()
         elif dry_run:
             _print_plan(result)
         terminal.say(_summary("would push" if dry_run else "pushed", result))
         if watch and number == 0:
             terminal.say("watching for changes; Ctrl-C ends")
-    return 1 if dry_run and not force and any(node.conflicts or node.owner for node in result.nodes) else 0
+    return 1 if dry_run and not force and any(node.conflicts or node.other_owner for node in result.nodes) else 0
 
 
 def _summary(verb: str, result: PushResult) -> str:
@@ -65,7 +65,7 @@ def _print_plan(result: PushResult) -> None:
     where: dict[str, list[str]] = collections.defaultdict(list)
     for node in result.nodes:
         lines = [f"conflict  {path}: {why}" for path, why in node.conflicts.items()]
-        lines += [f"conflict  the workspace belongs to {node.owner}"] if node.owner else []
+        lines += [f"conflict  the workspace belongs to {node.other_owner}"] if node.other_owner else []
         lines += [f"send      {path}" for path in node.would_write if path not in node.conflicts]
         lines += [f"delete    {path}" for path in node.would_delete]
         for line in lines:

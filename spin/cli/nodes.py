@@ -119,7 +119,7 @@ def shell(set_name: str, node: str | None, job: str | None) -> int:
     "--job", metavar="JOB", shell_complete=completers.jobs, help="Remove this job, with the outputs in its own folder."
 )
 @json_option
-def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> None:
+def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> int:
     """Remove old job records, and what interrupted pushes left.
 
     \b
@@ -133,6 +133,7 @@ def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> Non
     if result.kept:
         terminal.say(f"keeping {name_some(result.kept)} for their outputs; `clean --job JOB` removes those too")
     terminal.say(f"removed {len(result.removed)} job records, and freed {human_size(result.bytes_freed)}")
+    return 1 if result.unreachable else 0
 
 
 @command("disconnect")

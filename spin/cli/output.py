@@ -22,7 +22,7 @@ _SUSPECT = bytes([*range(9), *range(11, 32), 0x7F, 0xC2])
 _COLOURS = (36, 33, 35, 32, 34)
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, one_line: bool = False) -> None:
     def encode(item: object) -> object:
         if dataclasses.is_dataclass(item):
             return vars(item)
@@ -30,7 +30,7 @@ def print_json(value: object) -> None:
             return item.decode(errors="replace")
         return item.isoformat(timespec="milliseconds") if hasattr(item, "isoformat") else str(item)
 
-    print(json.dumps(value, default=encode, indent=2))
+    print(json.dumps(value, default=encode, indent=None if one_line else 2))
 
 
 def print_line(text: str) -> None:

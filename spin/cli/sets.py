@@ -12,6 +12,7 @@ from spin.cli.output import print_json, print_table
 from spin.config import SetConfig, fold_names
 from spin.errors import UsageError
 from spin.syncset import SyncSet
+from spin.transport.fleet import transport_name
 
 _FOR_NEW_PODS = ("image", "replicas", "gpus", "wait")
 
@@ -88,7 +89,7 @@ def list_sets(as_json: bool) -> None:
     if as_json:
         print_json({"sets": [_describe(one) for one in sets]})
         return
-    rows = [(one.name, _members(one), one.transport or "ssh", one.source or "built in") for one in sets]
+    rows = [(one.name, _members(one), transport_name(one), one.source or "built in") for one in sets]
     print_table(["SET", "NODES", "TRANSPORT", "DEFINED IN"], rows)
 
 
@@ -113,6 +114,7 @@ def _members(config: SetConfig) -> str:
 
 
 def _describe(config: SetConfig) -> dict[str, object]:
-    described = {name: getattr(config, name) for name in ("name", "nodes", "spares", "transport", "workdir", "source")}
+    described = {name: getattr(config, name) for name in ("name", "nodes", "spares", "workdir", "source")}
+    described["transport"] = transport_name(config)
     own = ("selector", "namespace", "context", "container", "job", "command")
     return described | {name: getattr(config, name) for name in own if getattr(config, name)}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import fcntl
 import itertools
 import os
 import time
@@ -16,13 +17,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spin.cache import CacheFile
+from spin.cache import CacheFile, key_of
 from spin.config import Node
 from spin.errors import SpinError, name_some
 from spin.sync.spread import new_token, retrying
 from spin.target import Target, refuse_link
 from spin.transport.fleet import each
 from spin.transport.link import Link, Pending
+from spin_agent.places import runtime_dir
 from spin_agent.refusal import Refusal
 from spin_agent.sync import chunks, manifest
 from spin_agent.sync.manifest import Entry, Manifest
@@ -67,7 +69,13 @@ class PullOptions:
 
 
 def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, options: PullOptions) -> PullResult:
-    """`paths` None means all that jobs wrote."""
+    """`paths` None means all that jobs wrote. Pulls into one folder take turns."""
+    with open(f"{runtime_dir()}/pull-{key_of(os.path.realpath(options.destination))}", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _pull(target, nodes, paths, options)
+
+
+def _pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, options: PullOptions) -> PullResult:
     where = {"workdir": target.workdir, "job": options.job}
     if paths is None:
         listings = target.fleet.call_each(nodes, "outputs", **where, shared=target.config.shared)
@@ -75,7 +83,10 @@ def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, opt
         listings = target.fleet.call_each(nodes, "list", **where, paths=paths, recursive=True)
         matched = {path for listing in listings.values.values() for path in listing["matched"]}
         if not listings.errors and (absent := [path for path in paths if path not in matched]):
-            raise SpinError(f"no node has {name_some(absent)}", "`spinctl ls` shows what they have.")
+            raise SpinError(
+                f"no node has {name_some(absent)}",
+                "`spinctl ls` shows what they have. An isolated job's files need --job JOB.",
+            )
     if not listings.values:
         listings.all()
 
@@ -118,12 +129,22 @@ class _Puller:
     def consider(self, path: str, kind: str, signature: list[int]) -> None:
         if not manifest.is_safe(path):
             self.result.skipped[path] = "its name would lead out of the folder"
-        elif self._pulled.get(path) == [signature, self._local_signature(path)]:
+            return
+        followed = kind == "link" and self._was_followed(path)
+        is_current = self._pulled.get(path) == [signature, self._local_signature(path)]
+        if is_current or (followed and os.path.isdir(f"{self._folder}/{path}")):
             self.result.unchanged += 1
         else:
             self.wanted[path] = signature[0]
-            if kind == "link":
+            if kind == "link" and not followed:
                 self._links.add(path)
+
+    def _was_followed(self, link: str) -> bool:
+        """Whether an earlier pull brought what this link leads to. The link must not replace that only copy."""
+        local = f"{self._folder}/{link}"
+        if os.path.islink(local) or not os.path.exists(local):
+            return False
+        return link in self._pulled or any(path.startswith(f"{link}/") for path in self._pulled)
 
     def run(self, advance: Callable[[int], None]) -> None:
         if not self.wanted:

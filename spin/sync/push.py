@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import os
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -106,11 +108,20 @@ def _advise(reporter: Reporter, tree: Tree, ignore: Ignore, last: Manifest) -> N
         reporter.warn(
             f"sending {human_size(sizes.total())} of new files. Largest: {largest}. .spinignore leaves paths out."
         )
+    if strays := [path for path in new if stat.S_ISLNK(tree.files[path].st_mode) and _leads_out(tree.root, path)]:
+        reporter.warn(
+            f"sending links that lead out of the project, and not what they lead to: {name_some(strays)}. "
+            "An ignore rule matches a link only if it does not end in /."
+        )
     if new and ignore.filename == ".spinignore":
         git = Ignore(Path(tree.root), ".gitignore")
         hidden = [path for path in new if (rule := git.excludes(path)) and rule.source != "built-in"]
         if hidden:
             reporter.warn(f"sending files that git ignores: {name_some(hidden, 10)}")
+
+
+def _leads_out(root: str, link: str) -> bool:
+    return not Path(os.path.realpath(f"{root}/{link}")).is_relative_to(root)
 
 
 def report_side_effects(reporter: Reporter, result: PushResult) -> None:

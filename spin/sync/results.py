@@ -21,7 +21,7 @@ class NodePush:
     aside: str | None  # the folder on the node that holds them
     shared_with: str | None  # the node that did the work, if they share a disk
     workspace: str | None
-    owner: str | None  # if it was someone else
+    other_owner: str | None  # if the workspace was someone else's
     running_jobs: list[str]
     would_write: list[str]  # in a dry run
     would_delete: list[str]
@@ -57,7 +57,7 @@ def summarise(
             aside=reply["aside"] if reply.get("moved") else None,
             shared_with=reply.get("shared_with"),
             workspace=reply.get("workspace"),
-            owner=reply.get("other_owner"),
+            other_owner=reply.get("other_owner"),
             running_jobs=[job["id"] for job in reply["jobs"] if not job["isolated"]],
             would_write=reply.get("write", []),
             would_delete=reply.get("delete", []) if dry_run else [],

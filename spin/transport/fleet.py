@@ -163,10 +163,14 @@ class Fleet:
         self.transport.close()
 
 
+def transport_name(config: SetConfig) -> str:
+    has_ssh = any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
+    return config.transport or ("openssh" if has_ssh else "asyncssh")
+
+
 def transport_for(config: SetConfig, reporter: Reporter) -> Transport:
     # Each is imported only if it is used: asyncssh alone takes longer to import than a warm command takes to run.
-    has_ssh = any(os.access(os.path.join(folder, "ssh"), os.X_OK) for folder in os.get_exec_path())
-    name = config.transport or ("openssh" if has_ssh else "asyncssh")
+    name = transport_name(config)
     if name == "local":
         from spin.transport.local import Local
 

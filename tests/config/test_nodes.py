@@ -154,3 +154,9 @@ def test_select_nodes(selector, names):
 def test_bad_selectors(selector, words):
     with pytest.raises(UsageError, match=words):
         select_nodes(CONFIG, selector)
+
+
+def test_a_complaint_does_not_quote_all_of_a_long_text():
+    with pytest.raises(UsageError) as caught:
+        expand(f"n[{'x' * 5000}]")
+    assert len(str(caught.value)) < 1000 and "is not a range" in str(caught.value)

@@ -48,3 +48,11 @@ def test_nodes_that_share_a_home_keep_their_jobs_and_logs_apart(own_world):
         assert run.returncode == 0, stderr
         assert [lines_of(node, stdout) for node in world.nodes] == [[node, "pushed"] for node in world.nodes]
     assert len(world.json("clean", "--older-than", "0")["removed"]) == 1
+
+
+def test_what_a_job_puts_in_place_of_a_shared_link_is_its_output(local_world):
+    world = local_world
+    world.spin("run", "--push", "--isolate", "--name", "j", "--", "sh", "-c", "rm data; mkdir data; echo 1 >data/best")
+    assert world.json("clean", "--older-than", "0")["removed"] == []
+    assert world.json("pull", "--job", "j")["nodes"][0]["fetched"] == ["data/best"]
+    assert world.spin("run", "--from", "j", "--", "cat", "data/best").stdout == "[node0] 1\n"

@@ -10,7 +10,7 @@ from spin_agent.sync.manifest import Entry
 def ledger_of(versions):
     files = {path: Entry("f", version, str(version)) for path, version in versions.items()}
     signatures = {path: (version, 1, 2, 3) for path, version in versions.items() if version % 3}
-    return Ledger(str(sum(versions.values())), "me", files, signatures, ["boot"])
+    return Ledger(str(sum(versions.values())), "me", files, signatures, ["boot"], sorted(files)[:2])
 
 
 def read_afresh(path):

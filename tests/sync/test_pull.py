@@ -53,6 +53,31 @@ def test_a_named_link_brings_its_file_and_others_stay_links(local_world, tmp_pat
     assert pulled(world) == {"node0/ckpt/100.pt": b"weights", "node0/ckpt/latest.pt": "100.pt"}
 
 
+def test_what_came_through_a_link_is_not_replaced_by_the_link(local_world):
+    world, there = local_world, local_world.workspace("node0")
+    put(there, {"data/9/model.pt": b"weights"})
+    (there / "latest.pt").symlink_to("data/9/model.pt")
+    (there / "latest").symlink_to("data/9")
+    world.spin("pull", "latest.pt", "latest")
+    world.spin("pull")
+    assert pulled(world) == {"node0/latest.pt": b"weights", "node0/latest/model.pt": b"weights"}
+
+
+def test_a_bare_pull_names_what_it_leaves_out(local_world):
+    local_world.configure(shared=["data", "out"])
+    job = local_world.detach("--push", "--restarts", "1", "--", "touch", "model.pt")
+    local_world.spin("wait")
+    said = local_world.spin("pull").stderr
+    assert f"{job}. `pull --job JOB`" in said and "if they are named: out\n" in said
+
+
+def test_pulls_into_one_folder_take_turns(local_world):
+    files = {f"out/{number}": noise(50_000, number) for number in range(300)}
+    put(local_world.workspace("node0"), files)
+    assert [child.wait(120) for child in [local_world.start("pull") for _ in range(3)]] == [0, 0, 0]
+    assert contents(local_world.project / "spin-out/node0") == files
+
+
 def test_a_different_local_file_is_never_overwritten(local_world):
     world = local_world
     put(world.workspace("node0"), {"edited": b"1", "other": b"1"})

@@ -74,7 +74,7 @@ def test_a_conflict_on_one_node_changes_none_until_forced(world):
     said = world.spin("push", code=1).stderr
     assert "node1: both: changed both here and on the node" in said
     assert "node1: deleted: deleted here but changed on the node" in said
-    assert "node1: new, folder/output: a different file is in the way" in said
+    assert "node1: new, folder/output: a different file or link is in the way" in said
     assert "--force" in said
     assert [contents(world.workspace(node)) for node in world.nodes] == before
 
@@ -283,3 +283,10 @@ def test_progress_is_shown_on_a_terminal_and_only_there(local_world):
     assert "fetching" in Terminal(local_world, "pull", "big").finish()
     local_world.write({"big": noise(4 * MB, 1)})
     assert len(local_world.spin("push").stderr.splitlines()) == 1
+
+
+def test_a_link_that_leads_out_of_the_project_is_named_the_first_time(local_world, tmp_path):
+    (local_world.project / "data").symlink_to(tmp_path)
+    (local_world.project / "inner").symlink_to("spin.yaml")
+    assert "and not what they lead to: data. " in local_world.spin("push").stderr
+    assert "warning" not in local_world.spin("push").stderr

@@ -129,6 +129,44 @@ def test_no_history_of_pushes_jobs_and_crashes_loses_a_jobs_bytes(history, last)
         assert os.listdir(folder) == ["workspace"]
 
 
+def test_a_file_that_was_already_as_wanted_is_never_destroyed(tmp_path):
+    put(tmp_path, {"dropped": b"job", "edited": b"job"})
+    for _ in range(2):
+        stage(tmp_path, {"dropped": b"job", "edited": b"job", "pushed": b"1"}).apply()
+    aside = stage(tmp_path, {"edited": b"mine"}).apply()["aside"]
+    assert (contents(tmp_path), contents(aside)) == ({"dropped": b"job", "edited": b"mine"}, {"edited": b"job"})
+    stage(tmp_path, {}).apply()
+    assert contents(tmp_path) == {"dropped": b"job"}
+
+
+def test_a_copy_back_leaves_the_original_an_output(tmp_path):
+    put(tmp_path, {"original": b"1"})
+    stage(tmp_path, {"original": b"1", "copied": b"2"}, copy=True).apply()
+    assert [path for path, _ in Workspace(str(tmp_path)).outputs(None, [], copies=False)] == ["original"]
+
+
+def test_a_copy_does_not_replace_what_someone_else_pushed(tmp_path):
+    stage(tmp_path, {"code": b"bob's"}, owner="bob").apply()
+    assert list(stage(tmp_path, {"code": b"ada's"}, copy=True).plan.conflicts) == ["code"]
+
+
+def test_a_deleted_package_does_not_stay_for_its_bytecode(tmp_path):
+    stage(tmp_path, {"gone/a.py": b"1", "stays/a.py": b"1"}).apply()
+    put(tmp_path, {"gone/__pycache__/a.pyc": b"", "stays/__pycache__/kernel.nbc": b""})
+    stage(tmp_path, {}).apply()
+    assert sorted(os.listdir(tmp_path)) == [".spin", "stays"]
+
+
+def test_a_checkpoint_that_a_job_changed_is_hashed_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "RACY_NS", -1)
+    monkeypatch.setattr(survey, "CHUNK_SIZE", 0)
+    stage(tmp_path, {"model": b"old"}).apply()
+    put(tmp_path, {"model": b"new"})
+    with mock.patch.object(survey, "read_entry", wraps=survey.read_entry) as read:
+        assert [stage(tmp_path, {"model": b"old"}).plan.kept for _ in range(2)] == [["model"]] * 2
+    assert read.call_count == 1
+
+
 def test_an_interrupted_push_is_marked_and_mended_by_a_different_one(tmp_path):
     stage(tmp_path, {"a": b"1", "b": b"1"}).apply()
     with failing_after(2):

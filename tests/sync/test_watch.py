@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -80,3 +81,8 @@ def test_it_outlasts_a_conflict_and_a_killed_agent(ssh_world):
         os.kill(pid, signal.SIGKILL)
     world.write({"a": "3"})
     await_files(world, {"a": b"3"})
+
+
+def test_json_is_one_line_for_each_push(local_world):
+    local_world.write({"a": "1"})
+    assert json.loads(local_world.start("push", "--watch", "--json").stdout.readline())["changed"] == 1

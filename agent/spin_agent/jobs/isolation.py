@@ -56,7 +56,8 @@ def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
         for path, _ in workspace.outputs(spec["from_job"], spec["shared"]):
             _copy(f"{source}/{path}", f"{folder}/{path}")
     for path in sorted(spec["shared"]):
-        if not manifest.is_within(path, [other for other in spec["shared"] if other != path]):
+        is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
+        if not is_nested and not os.path.lexists(f"{folder}/{path}"):  # the earlier job may have replaced its link
             _link(f"{workspace.root}/{path}", f"{folder}/{path}")
     records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files})
 

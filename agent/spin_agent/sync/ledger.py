@@ -24,10 +24,18 @@ class Ledger(NamedTuple):
     files: Manifest
     signatures: dict[str, Signature]  # of files that were seen to match `files`
     boots: list[str]  # those in which the files were verified; several, if nodes share the disk
+    adopted: list[str]  # files that were already as wanted. Someone else wrote them, so they are never destroyed
 
     def is_verified(self) -> bool:
         """Whether the signatures can be trusted. After a reboot they cannot: files are not synced one by one."""
         return processes.boot_id() in self.boots
+
+    def written(self) -> Manifest:
+        adopted = set(self.adopted)
+        return {path: entry for path, entry in self.files.items() if path not in adopted}
+
+
+EMPTY = Ledger(None, None, {}, {}, [], [])
 
 
 class _Stored(NamedTuple):
@@ -52,7 +60,7 @@ class LedgerFile:
 
     def read(self) -> Ledger:
         stored = self._load()
-        return stored.current if stored else Ledger(None, None, {}, {}, [])
+        return stored.current if stored else EMPTY
 
     def write(self, ledger: Ledger) -> None:
         stored = self._load()
@@ -76,7 +84,7 @@ class LedgerFile:
         if stored is None or stored.stamps != stamps:
             amendment = records.read_record(self._amendment_path)  # first, since a new base removes it
             record = records.read_record(self._path)
-            current = base = _amended(Ledger(None, None, {}, {}, []), record)
+            current = base = _amended(EMPTY, record)
             if amendment and amendment["edition"] == record["edition"]:
                 current = _amended(base, amendment)
             stored = self._loaded[self._path] = _Stored(stamps, record["edition"], base, current)
@@ -116,7 +124,7 @@ def _difference(before: Mapping[str, object], after: Mapping[str, object]) -> di
 def _amended(ledger: Ledger, record: Mapping[str, Any]) -> Ledger:
     files = _merged(ledger.files, record["files"], Entry._make)
     signatures = _merged(ledger.signatures, record["signatures"], tuple)
-    return Ledger(record["snapshot"], record["owner"], files, signatures, record["boots"])
+    return Ledger(record["snapshot"], record["owner"], files, signatures, record["boots"], record["adopted"])
 
 
 def _merged(before: Mapping[str, Any], difference: Mapping[str, Any], revive: Callable[[Any], Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from .manifest import Entry, Manifest, ancestors, folders_of
 
 BOTH_CHANGED = "changed both here and on the node"
 CHANGED_AND_DELETED = "deleted here but changed on the node"
-IN_THE_WAY = "a different file is in the way on the node"
+IN_THE_WAY = "a different file or link is in the way on the node"
 
 
 class Plan(NamedTuple):
@@ -19,6 +19,10 @@ class Plan(NamedTuple):
     delete: list[str]
     kept: list[str]  # changed only on the node, and left so
     conflicts: dict[str, str]  # with --force, these are moved aside first
+
+
+def is_own(path: str, found: Manifest, applied: Manifest, interrupted: Mapping[str, Sequence[Entry]]) -> bool:
+    return any(found[path].same_bytes(entry) for entry in (applied.get(path), *interrupted.get(path, ())))
 
 
 def plan(
@@ -36,14 +40,11 @@ def plan(
     interrupted = interrupted or {}
     result = Plan([], [], [], {})
 
-    def is_ours(path: str) -> bool:
-        return any(found[path].same_bytes(entry) for entry in (applied.get(path), *interrupted.get(path, ())))
-
     for path, entry in wanted.items():
         present = found.get(path)
         if present == entry:
             continue
-        if present is None or present.same_bytes(entry) or is_ours(path):
+        if present is None or present.same_bytes(entry) or is_own(path, found, applied, interrupted):
             result.write.append(path)
         elif entry.same_bytes(applied.get(path)):
             result.kept.append(path)
@@ -55,7 +56,7 @@ def plan(
     for path in sorted(found.keys() - wanted.keys()):
         if path in released or (path not in applied and path not in interrupted):
             staying.add(path)
-        elif is_ours(path):
+        elif is_own(path, found, applied, interrupted):
             result.delete.append(path)
         else:
             result.conflicts[path] = CHANGED_AND_DELETED

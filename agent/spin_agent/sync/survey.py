@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
@@ -10,7 +11,7 @@ import time
 from typing import Iterable, Iterator, Mapping, Sequence
 
 from .ledger import Ledger
-from .manifest import RACY_NS, UNREAD, Entry, Manifest, Signature, Unsteady, read_entry, signature
+from .manifest import CHUNK_SIZE, RACY_NS, UNREAD, Entry, Manifest, Signature, Unsteady, read_entry, signature
 
 TORN = Entry("f", 0, "torn")
 
@@ -67,7 +68,7 @@ class Survey:
         entry = UNREAD
         if stat.S_ISLNK(status.st_mode) or any(other.size == status.st_size for other in known):
             try:
-                entry, status = read_entry(f"{self._root}/{path}")
+                entry, status = _read_once(f"{self._root}/{path}", status)
             except (Unsteady, PermissionError):
                 pass
             except FileNotFoundError:
@@ -82,6 +83,18 @@ class Survey:
         """Nobody has written this file since Spin did, so if it differs, the power cut is why."""
         recorded = self._ledger.signatures.get(path)
         return recorded is not None and (recorded[1], recorded[3]) == (status.st_mtime_ns, status.st_ino)
+
+
+def _read_once(path: str, status: os.stat_result) -> tuple[Entry, os.stat_result]:
+    """The ledger knows nothing of a checkpoint that a job has changed, and every push would hash it again."""
+    if status.st_size > CHUNK_SIZE and time.time_ns() - status.st_ctime_ns > RACY_NS:
+        return _read_version(path, signature(status))
+    return read_entry(path)
+
+
+@functools.lru_cache(maxsize=64)
+def _read_version(path: str, version: Signature) -> tuple[Entry, os.stat_result]:
+    return read_entry(path)
 
 
 def walk(root: str, folder: str, skip: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import stat
 import time
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 from .. import processes
 from ..refusal import Refusal
 from .chunks import ChunkIndex
 from .glance import Glance
 from .ledger import Ledger
-from .manifest import Manifest, Signature, folders_of, signature
-from .plan import BOTH_CHANGED, plan
+from .manifest import Entry, Manifest, Signature, folders_of, signature
+from .plan import BOTH_CHANGED, is_own, plan
 from .staging import Staging
 from .survey import TORN, Survey
 from .workspace import Workspace
@@ -46,13 +47,13 @@ class Transfer:
 
         interrupted = self._ledger_file.read_intent()
         self._was_interrupted = self._ledger_file.is_interrupted()
-        if copy:  # what a push wrote is Spin's own too
-            pushed = workspace.pushed.read().files
-            for path in pushed.keys() & wanted.keys():
-                interrupted.setdefault(path, []).append(pushed[path])
+        if copy and (pushed := workspace.pushed.read()).owner == owner:  # what one's own push wrote may be replaced too
+            for path, entry in pushed.written().items():
+                if path in wanted:
+                    interrupted.setdefault(path, []).append(entry)
         self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
         unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
-        self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
+        self.dropped = [] if copy else sorted(unwanted - {*released, *self.ledger.adopted})  # a copy deletes nothing
         self._settled = settled = glance.settled(self.ledger, wanted) if glance else {}
         unsettled = {path: entry for path, entry in wanted.items() if path not in settled}
         self._survey.look_at([*unsettled, *self.dropped])
@@ -63,6 +64,7 @@ class Transfer:
         if copy:  # whoever asks for a copy wants these very bytes, so keeping others would be a silent failure
             conflicts = {**self.plan.conflicts, **dict.fromkeys(self.plan.kept, BOTH_CHANGED)}
             self.plan = self.plan._replace(write=self.plan.write + self.plan.kept, kept=[], conflicts=conflicts)
+        self._adopted, self._displaced = self._adopt(found, interrupted)
 
         folder = f"{workspace.private}/stage/{'copy' if copy else 'push'}"
         self.staging = Staging(folder, {path: wanted[path] for path in self.plan.write})
@@ -107,6 +109,14 @@ class Transfer:
             self._ledger_file.write(self._next_ledger(self._rename_into_place(aside)))
         return {"moved": moved, "aside": aside}
 
+    def _adopt(self, found: Manifest, interrupted: Mapping[str, Sequence[Entry]]) -> tuple[set[str], set[str]]:
+        """Return the files that count as adopted afterwards, and the adopted ones that must make way."""
+        same = {path for path, entry in found.items() if entry.same_bytes(self.wanted.get(path))}
+        own = {path for path in same if is_own(path, found, self.ledger.files, interrupted)}
+        before = set(self.ledger.adopted)
+        displaced = before.intersection(self.plan.write) - same
+        return (before - displaced) | (same - own), displaced
+
     def _changes_files(self) -> bool:
         return bool(self.plan.write or self.plan.delete or self.plan.conflicts or self._was_interrupted)
 
@@ -133,6 +143,7 @@ class Transfer:
             if (
                 self.other_owner
                 or path in self.plan.conflicts
+                or path in self._displaced
                 or signature(status) != self._survey.signatures.get(path)
             ):
                 _move(f"{root}/{path}", f"{aside}/{path}")
@@ -141,7 +152,7 @@ class Transfer:
                 os.unlink(f"{root}/{path}")
         for folder in sorted(folders_of([*deleted, *moved]), key=len, reverse=True):
             with contextlib.suppress(OSError):
-                os.rmdir(f"{root}/{folder}")
+                _remove_if_empty(f"{root}/{folder}")
         return moved
 
     def _rename_into_place(self, aside: str) -> dict[str, Signature]:
@@ -184,7 +195,16 @@ class Transfer:
         boots = self.ledger.boots
         if not self.ledger.is_verified():
             boots = [processes.boot_id(), *boots[:_BOOTS_KEPT]]
-        return Ledger(self._snapshot, self._owner, files, {**self._settled, **signatures, **written}, boots)
+        signatures = {**self._settled, **signatures, **written}
+        return Ledger(self._snapshot, self._owner, files, signatures, boots, sorted(self._adopted & files.keys()))
+
+
+def _remove_if_empty(folder: str) -> None:
+    """Bytecode does not count: a folder that stayed for its sake would still be imported, as a namespace package."""
+    cache = f"{folder}/__pycache__"
+    if os.listdir(folder) == ["__pycache__"] and all(name.endswith(".pyc") for name in os.listdir(cache)):
+        shutil.rmtree(cache)
+    os.rmdir(folder)
 
 
 def _move(source: str, target: str) -> None:

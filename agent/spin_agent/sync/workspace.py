@@ -62,10 +62,14 @@ class Workspace:
         What `copy` put there counts too, if `copies`.
         """
         folder = self.folder_of(job)
-        ledgers = [self.pushed.read()] if copies else [self.pushed.read(), self.copied.read()]
+        ledgers = [self.pushed.read()]
+        if not copies:
+            copied = self.copied.read()
+            ledgers.append(copied._replace(files=copied.written()))
         if folder != self.root:
             record = records.read_record(f"{folder}.json")
             ledgers = [ledgers[0]._replace(files=manifest.load(record["files"]), signatures={})]
+            shared = [path for path in shared if os.path.islink(f"{folder}/{path}")]  # a job may have replaced its link
         inputs: set[str] = set()
         for ledger in ledgers:
             survey = Survey(folder, ledger, {}, {})
