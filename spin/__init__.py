@@ -10,29 +10,85 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from spin.errors import Conflict, SpinError, StartError, Unreachable, UsageError
+from spin.errors import Conflict, SpinError, StartError, StillRunning, Unreachable, UsageError
 from spin.reporter import Reporter
 
 if TYPE_CHECKING:
+    from spin.clusters import Obtained
+    from spin.config import SetConfig
+    from spin.forward import Forwarding
+    from spin.health.findings import Checkup
+    from spin.jobs.catalog import JobList
+    from spin.jobs.clean import CleanResult
+    from spin.jobs.execute import ExecResult
     from spin.jobs.info import JobInfo
-    from spin.jobs.job import Job
+    from spin.jobs.job import Job, Stacks
+    from spin.jobs.logs import LogLine
+    from spin.jobs.terminal import Terminal
+    from spin.monitor.metrics import JobMetrics
+    from spin.monitor.overview import Overview
+    from spin.monitor.plot import Plot
     from spin.scaffold import init
+    from spin.status import Status
+    from spin.sync.listing import Listing
+    from spin.sync.pull import PullResult
+    from spin.sync.results import PushResult
     from spin.syncset import SyncSet
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkup",
+    "CleanResult",
     "Conflict",
+    "ExecResult",
+    "Forwarding",
     "Job",
     "JobInfo",
+    "JobList",
+    "JobMetrics",
+    "Listing",
+    "LogLine",
+    "Obtained",
+    "Overview",
+    "Plot",
+    "PullResult",
+    "PushResult",
     "Reporter",
+    "SetConfig",
     "SpinError",
+    "Stacks",
     "StartError",
+    "Status",
+    "StillRunning",
     "SyncSet",
+    "Terminal",
     "Unreachable",
     "UsageError",
     "init",
 ]
-_LAZY = {"SyncSet": "syncset", "Job": "jobs.job", "JobInfo": "jobs.info", "init": "scaffold"}
+_LAZY = {
+    "Checkup": "health.findings",
+    "CleanResult": "jobs.clean",
+    "ExecResult": "jobs.execute",
+    "Forwarding": "forward",
+    "Job": "jobs.job",
+    "JobInfo": "jobs.info",
+    "JobList": "jobs.catalog",
+    "JobMetrics": "monitor.metrics",
+    "Listing": "sync.listing",
+    "LogLine": "jobs.logs",
+    "Obtained": "clusters",
+    "Overview": "monitor.overview",
+    "Plot": "monitor.plot",
+    "PullResult": "sync.pull",
+    "PushResult": "sync.results",
+    "SetConfig": "config",
+    "Stacks": "jobs.job",
+    "Status": "status",
+    "SyncSet": "syncset",
+    "Terminal": "jobs.terminal",
+    "init": "scaffold",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -44,7 +44,7 @@ class ConnectionLost(Unreachable):
 
 
 class Gone(Unreachable):
-    """A node has been given back, so trying again is pointless."""
+    """A node has been given back, or its connections closed for good, so trying again is pointless."""
 
 
 class Refused(SpinError):
@@ -67,6 +67,10 @@ class StartError(SpinError):
 
 class MissingProgram(StartError):
     exit_code = 127
+
+
+class StillRunning(SpinError):
+    """A wait ran out before the job ended."""
 
 
 class Several(SpinError):

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from spin.config import parse_duration
+from spin.errors import UsageError
 
 Duration = float | str  # seconds, or "90s", "15m", "24h"
 NodeChoice = str | int | Sequence[str | int] | None  # names or positions: "0-3", "gpu[1-2]", [0, "big"]
 
 
 def seconds(duration: Duration | None) -> float | None:
-    return parse_duration(duration) if isinstance(duration, str) else duration
+    if isinstance(duration, str):
+        return parse_duration(duration)
+    if duration is not None and not math.isfinite(duration):
+        raise UsageError(f"{duration} is not a duration", "Leave it out for no limit.")
+    return duration
 
 
 def selector(nodes: NodeChoice) -> str | None:

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from spin.syncset import SyncSet
 from tests.cluster import LocalCluster, LoopbackCluster, NamespaceCluster
 from tests.cluster.kubernetes import SELECTOR
 from tests.cluster.schedulers import KINDS, Schedulers
@@ -98,6 +99,15 @@ def local_world(shared_cluster):
     """For what does not depend on the transport."""
     with contextlib.closing(World(shared_cluster(LocalCluster))) as world:
         yield world
+
+
+@pytest.fixture
+def syncset(local_world, monkeypatch):
+    """The Python API on `local_world`, for tests that must act in the middle of a transfer or right after it."""
+    for name, value in local_world.env.items():
+        monkeypatch.setenv(name, value)
+    with SyncSet.load("myset", local_world.project) as syncset:
+        yield syncset
 
 
 @pytest.fixture

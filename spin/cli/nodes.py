@@ -129,7 +129,7 @@ def clean(set_name: str, older_than: str, job: str | None, as_json: bool) -> int
     if as_json:
         print_json(result)
     if result.unreachable:
-        terminal.warn(f"{fold_names(result.unreachable)} did not answer, and was not cleaned")
+        terminal.warn(f"{fold_names(result.unreachable)} did not answer, so the jobs that ran there are kept")
     if result.kept:
         terminal.say(f"keeping {name_some(result.kept)} for their outputs; `clean --job JOB` removes those too")
     terminal.say(f"removed {len(result.removed)} job records, and freed {human_size(result.bytes_freed)}")

@@ -86,7 +86,7 @@ def _settings(
 
 def _announce(job: Job) -> None:
     label = f"job {job.id} ({job.task})" if job.task else f"job {job.id}"
-    terminal.say(f"{'queued' if job.queued else 'started'} on {fold_names(job.node_names)}", label, "green")
+    terminal.say(f"{'queued' if job.was_queued else 'started'} on {fold_names(job.node_names)}", label, "green")
 
 
 @command("run")

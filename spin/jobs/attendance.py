@@ -24,6 +24,7 @@ _LATE = 2.0  # with an answer from a node that they have lost; its connection wo
 
 class Attendance:
     def __init__(self, target: Target, spec: Spec, nodes: Sequence[Node]) -> None:
+        target.fleet.check_open()
         self._target = target
         self._spec = spec
         self._nodes = nodes

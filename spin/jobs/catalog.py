@@ -54,6 +54,8 @@ class Catalog:
 
     def find(self, reference: str | None) -> JobInfo:
         """By id, name (the latest) or unique prefix. With none, the owner's latest."""
+        if not isinstance(reference, str | None):
+            raise UsageError(f"{reference!r} does not name a job", "Give its id or its name, as text.")
         if reference is None:
             matches = [job for job in self.of_interest if job.owner == self._target.owner][:1]
         else:
@@ -75,9 +77,12 @@ class Catalog:
         raise UsageError(f"{project} has no job {reference} on {name}{silent}", f"`spinctl jobs {name}` lists them.")
 
     def find_to_stop(self, reference: str | None) -> JobInfo:
-        running = [job for job in self.jobs if job.owner == self._target.owner and job.state in ("queued", "running")]
-        if reference is None and len(running) > 1:
+        """A name can stand for many jobs, and means the owner's one that is not over."""
+        own = [job for job in self.jobs if job.owner == self._target.owner and reference in (None, job.name)]
+        running = [job for job in own if job.state in ("queued", "running")]
+        if len(running) > 1:
             raise UsageError(
-                f"several jobs are running or queued: {name_some(job.id for job in running)}", "Name the one to stop."
+                f"several jobs are running or queued: {name_some(job.id for job in running)}",
+                "Give the id of the one to stop.",
             )
-        return running[0] if reference is None and running else self.find(reference)
+        return running[0] if running else self.find(reference)

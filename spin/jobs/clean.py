@@ -29,6 +29,8 @@ def clean(target: Target, older_than: float, job: str | None) -> CleanResult:
         doomed = [named.id]
     else:
         raise SpinError(f"job {named.id} is {named.state}", "Stop it first.")
+    # A record left behind on one node would later tell of a job that lost all the others.
+    doomed = [one for one in doomed if catalog.errors.keys().isdisjoint(catalog.specs[one]["members"])]
     nodes = [node for node in target.members if node.name not in catalog.errors]
 
     def on_members(ids: list[str], op: str) -> dict[Node, dict[str, int]]:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spin.config import Node, select_nodes
-from spin.errors import SpinError, UsageError, combine
+from spin.errors import StillRunning, UsageError, combine
 from spin.jobs.attendance import Attendance
 from spin.jobs.catalog import Catalog
 from spin.jobs.info import JobInfo
-from spin.jobs.logs import LogBlock, LogLine, LogQuery, merged
+from spin.jobs.logs import LogBlock, LogLine, LogQuery, last_lines, matching, merged
 from spin.target import Target
 from spin.values import Duration, NodeChoice, seconds, selector
 from spin_agent.jobs.model import Spec, Stack
@@ -37,7 +37,7 @@ class Job:
         self.id = spec["id"]
         self.name = spec["name"]
         self.task = spec["task"]
-        self.queued = spec["waits"]  # whether it was submitted to wait, for GPUs or for other tasks
+        self.was_queued = spec["waits"]  # whether it was submitted to wait, for GPUs or for other tasks
         self.submitted = spec["submitted"]
         self._target = target
         self._spec = spec
@@ -61,7 +61,7 @@ class Job:
             with contextlib.closing(Attendance(self._target, self._spec, self._nodes)) as attendance:
                 self._ended = attendance.wait(seconds(timeout))
         if self._ended is None:
-            raise SpinError(f"job {self.id} is still running", "Wait longer, or stop it.")
+            raise StillRunning(f"job {self.id} is still running", "Wait longer, or stop it.")
         return self._ended
 
     def see_through(self, show: Callable[[str, bytes], None]) -> JobInfo:
@@ -121,13 +121,15 @@ class Job:
             raise UsageError("--raw gives one node's stored bytes", "Choose one with --nodes, and leave out --grep.")
         pattern = _compile(grep) if grep else None
         ago = seconds(since)
-        query = LogQuery(self.id, tail, None if ago is None else time.time() - ago, raw)
+        tail_of_matches = tail if pattern and not follow else None
+        query = LogQuery(self.id, None if tail_of_matches else tail, None if ago is None else time.time() - ago, raw)
         with contextlib.ExitStack() as stack:
             following = Attendance(self._target, self._spec, self._nodes) if follow else None
             if following:
                 stack.callback(following.close)
             blocks = merged(self._target, chosen[:1] if raw else chosen, query, following)
-            yield from _matching(blocks, pattern) if pattern else blocks
+            blocks = matching(blocks, pattern) if pattern else blocks
+            yield from last_lines(blocks, tail_of_matches) if tail_of_matches else blocks
             if following:
                 self._ended = following.wait()
 
@@ -164,7 +166,7 @@ class Job:
         return pull(self._target, self._choose(nodes), self._target.locate(paths) or None, options)
 
     def _choose(self, nodes: NodeChoice) -> Sequence[Node]:
-        if nodes is None:
+        if nodes in (None, "all"):
             return self._nodes
         chosen = [node for node in select_nodes(self._target.config, selector(nodes)) if node in self._nodes]
         if not chosen:
@@ -179,10 +181,3 @@ def _compile(text: str) -> re.Pattern[str]:
         return re.compile(text)
     except re.error as error:
         raise UsageError(f"{text!r} is not a regular expression: {error}", "Escape it, or correct it.") from None
-
-
-def _matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:
-    for block in blocks:
-        lines = block.data.split(b"\n")[:-1]
-        if not block.preview and (kept := [line for line in lines if pattern.search(line.decode(errors="replace"))]):
-            yield block._replace(data=b"\n".join(kept) + b"\n")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -68,6 +69,21 @@ def merged(target: Target, nodes: Sequence[Node], query: LogQuery, following: At
     if cut_short:
         names = fold_names(reader.node.name for reader in cut_short)
         target.reporter.warn(f"{names}: the last of its output could not be read")
+
+
+def matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:
+    for block in blocks:
+        lines = block.data.split(b"\n")[:-1]
+        if not block.preview and (kept := [line for line in lines if pattern.search(line.decode(errors="replace"))]):
+            yield block._replace(data=b"\n".join(kept) + b"\n")
+
+
+def last_lines(blocks: Iterator[LogBlock], count: int) -> Iterator[LogBlock]:
+    """Each node's last lines, in order of time."""
+    kept: dict[str, collections.deque[LogBlock]] = collections.defaultdict(lambda: collections.deque(maxlen=count))
+    for block in blocks:
+        kept[block.node].extend(block._replace(data=line + b"\n") for line in block.data.split(b"\n")[-count - 1 : -1])
+    yield from sorted((line for lines in kept.values() for line in lines), key=lambda line: line.time)
 
 
 def _take_ready(readers: Sequence[_Reader]) -> list[LogBlock]:

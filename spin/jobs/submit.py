@@ -12,6 +12,7 @@ from spin.config import Node, Task, fold_names
 from spin.errors import UsageError
 from spin.jobs import secrets, tasks
 from spin.jobs.catalog import Catalog
+from spin.jobs.info import JobInfo
 from spin.jobs.job import Job
 from spin.jobs.launch import as_start_errors, launch
 from spin.jobs.options import RunOptions
@@ -49,6 +50,8 @@ class Submission:
     def __init__(self, target: Target, pusher: Pusher, settings: RunSettings) -> None:
         if unknown := settings.keys() - RunSettings.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if isinstance(settings.get("secrets"), str):
+            raise UsageError("`secrets` is a list of names, not one text")
         self._target, self._pusher, self._settings = target, pusher, settings
         self._places: dict[str, tuple[Node, ...]] = {}  # `any` means the same nodes all through one command
         self._pushed: str | None = None
@@ -66,6 +69,8 @@ class Submission:
         """Start the named tasks, and the needs that they lack. Those that must wait are held by the nodes."""
         defined = self._target.config.tasks
         order = tasks.in_order(self._target.config, names)
+        if isinstance(arguments, str):
+            raise UsageError("`args` is a list of arguments, not shell text")
         if arguments and len(set(names)) > 1:
             raise UsageError("arguments go to one task, and several are named", "Run them one by one.")
         with as_start_errors():
@@ -77,7 +82,9 @@ class Submission:
                     continue
                 theirs = ",".join(node.name for other in needed_by for node in steps[other][0])
                 ranks = self._nodes(task.nodes or theirs or None, self._options(["sh"], task, resolved=False))
-                earlier = None if rerun or name in names else tasks.earlier_runs(self._catalog, name, task, ranks)
+                earlier = (
+                    None if rerun or name in names else tasks.earlier_runs(self._target, self._catalog, name, ranks)
+                )
                 if earlier is None:
                     command = tasks.command_of(name, task, arguments if name in names else [])
                     steps[name] = (ranks, self._options(command, task, name, is_need=name not in names))
@@ -161,8 +168,17 @@ class Submission:
             self._pushed = self._pusher.push(list(members | dict.fromkeys(self._target.config.spares))).snapshot
 
     def _launch(self, ranks: Sequence[Node], options: RunOptions, first: bool) -> Spec:
+        if first and self._earlier:
+            self._warn_of_missing_outputs(self._catalog.find(self._earlier["id"]), ranks)
         local_snapshot = self._pusher.current_snapshot if first and not self._pushed else None
         return launch(self._target, ranks, self._spares(ranks, options), options, local_snapshot)
+
+    def _warn_of_missing_outputs(self, earlier: JobInfo, ranks: Sequence[Node]) -> None:
+        warn, theirs = self._target.reporter.warn, {node.name for node in earlier.nodes}
+        if not earlier.is_over:
+            warn(f"job {earlier.id} is not over; its outputs are copied as they are now")
+        if strangers := [node.name for node in ranks if node.name not in theirs]:
+            warn(f"job {earlier.id} did not run on {fold_names(strangers)}, so its outputs are not there")
 
     def _spares(self, ranks: Sequence[Node], options: RunOptions) -> list[Node]:
         return [node for node in self._target.config.spares if options.restarts and node not in ranks]

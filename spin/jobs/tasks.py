@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from spin.config import Node, SetConfig, Task
 from spin.config.spelling import suggest
 from spin.errors import UsageError
 from spin.jobs.catalog import Catalog
+from spin.target import Target
 from spin_agent.jobs.model import Spec
 
 
@@ -35,22 +37,39 @@ def in_order(config: SetConfig, names: Iterable[str]) -> list[str]:
 
 def command_of(name: str, task: Task, arguments: Sequence[str]) -> list[str]:
     """Arguments go to the shell as its own, so they stay text."""
-    return ["bash", "-c", f'{task.run.rstrip()} "$@"', name, *arguments] if arguments else ["bash", "-c", task.run]
+    if arguments and _ends_in_a_comment(task.run):
+        raise UsageError(f"task {name!r} ends in a comment, which would swallow its arguments", "Move the comment up.")
+    return ["bash", "-ec", _with_arguments(task), name, *arguments] if arguments else ["bash", "-ec", task.run]
 
 
-def earlier_runs(catalog: Catalog, name: str, task: Task, nodes: Sequence[Node]) -> list[Spec] | None:
+def earlier_runs(target: Target, catalog: Catalog, name: str, nodes: Sequence[Node]) -> list[Spec] | None:
     """Return None if a need must run; else the jobs of it that are still to end on these nodes, if any."""
-    scripts = (command_of(name, task, [])[2], command_of(name, task, [""])[2])
-    remaining = {node.name for node in nodes}
+    task = target.config.tasks[name]
+    remaining = list(nodes)
     unfinished = []
     for job in catalog.jobs:  # newest first
-        covered = remaining.intersection(node.name for node in job.nodes)
-        if (
-            job.task == name
-            and covered
-            and job.command[2] in scripts
-            and job.state in ("succeeded", "running", "queued")
-        ):
-            remaining -= covered
-            unfinished += [] if job.is_over else [catalog.specs[job.id]]
+        if job.task != name or job.command[2] not in (task.run, _with_arguments(task)):
+            continue
+        covered = [node for node in remaining if any(node.name == other.name for other in job.nodes)]
+        if not covered or job.state not in ("succeeded", "running", "queued"):
+            continue
+        if job.isolated and job.is_over and _has_own_outputs(target, job.id, covered):
+            target.reporter.note(f"{name} runs again, since its outputs are in the folder of the isolated job {job.id}")
+            return None
+        remaining = [node for node in remaining if node not in covered]
+        unfinished += [] if job.is_over else [catalog.specs[job.id]]
     return None if remaining else unfinished
+
+
+def _has_own_outputs(target: Target, job: str, nodes: Sequence[Node]) -> bool:
+    counts = target.fleet.call_each(nodes, "count_outputs", job=job, by_its_end=True).all()
+    return any(count["size"] for count in counts.values())
+
+
+def _with_arguments(task: Task) -> str:
+    return f'{task.run.rstrip()} "$@"'
+
+
+def _ends_in_a_comment(script: str) -> bool:
+    last_line = script.rstrip().rpartition("\n")[2]
+    return bool(re.search(r"(^|\s)#", re.sub(r"""\\.|'[^']*'|"(\\.|[^"\\])*\"""", "_", last_line)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from spin.config import Node, SetConfig
-from spin.errors import ConnectionLost, SpinError, combine
+from spin.errors import ConnectionLost, Gone, SpinError, combine
 from spin.reporter import Reporter
 from spin.transport.base import Transport
 from spin.transport.credentials import credentials_for
@@ -102,11 +102,14 @@ class Fleet:
     def bytes_sent(self) -> int:
         return self._sent_by_closed_links + sum(link.bytes_sent for link in list(self._links.values()))
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise Gone("this SyncSet is closed", "Load it again; its `job(ID)` finds a job that goes on.")
+
     def link(self, node: Node) -> Link:
         with self._connecting[node]:
             link = self._links.get(node)
-            if self._closed:
-                raise SpinError("this SyncSet is closed")
+            self.check_open()
             if link is None or link.closed.is_set():
                 replaced, link = link, self.transport.connect(node)
                 self._sent_by_closed_links += replaced.bytes_sent if replaced else 0
@@ -124,6 +127,7 @@ class Fleet:
         return self.request(node, op, **args).header
 
     def call_each(self, nodes: Iterable[Node], op: str, **args: Any) -> Results[Node, dict[str, Any]]:
+        self.check_open()
         return each(nodes, lambda node: self.call(node, op, **args))
 
     def clock_offsets(self) -> dict[str, float]:

@@ -140,3 +140,18 @@ def test_with_no_name_tasks_are_listed(local_world):
     local_world.configure({"tasks": {"a": "true", "b": {"run": "false", "needs": "a"}}})
     assert [(task["name"], task["needs"]) for task in local_world.json("task")["tasks"]] == [("a", []), ("b", ["a"])]
     assert local_world.spin("task").stdout.splitlines()[2].split() == ["b", "-", "a", "false"]
+
+
+def test_a_need_whose_outputs_stayed_in_an_isolated_folder_runs_again(local_world):
+    use = {"run": "cat result data/set >model", "needs": ["make", "fetch"], "restarts": 1}
+    define(local_world, fetch="touch data/set", make={"run": "touch result", "needs": "fetch"}, use=use)
+    local_world.spin("task", "use")
+    said = local_world.spin("task", "use").stderr
+    assert "make runs again" in said and "fetch has succeeded before" in said
+
+
+def test_a_failing_line_fails_a_task_and_a_comment_takes_no_arguments(local_world):
+    define(local_world, lines="(exit 3)\ntrue", commented="echo hi # note", quoted="echo ' # ' \" # \" a#b")
+    local_world.spin("task", "lines", code=3)
+    assert "ends in a comment" in local_world.spin("task", "commented", "--", "x", code=2).stderr
+    assert local_world.spin("task", "quoted", "--", "x").stdout.endswith("a#b x\n")

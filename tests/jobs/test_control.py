@@ -116,3 +116,16 @@ def test_clean_keeps_running_jobs_and_outputs_unless_their_job_is_named(local_wo
     assert after("--older-than", "0") == (["running", "isolated"], ["isolated.out", "plain.out"])
     assert after("--job", "isolated") == after("--job", running, code=1) == (["running"], ["plain.out"])
     local_world.spin("stop")
+
+
+def test_a_name_stops_the_running_job_and_not_a_later_one_that_is_over(local_world):
+    job = local_world.detach("--name", "train", "--", "sleep", "600")
+    local_world.spin("run", "--name", "train", "--", "false", code=1)
+    assert local_world.json("stop", "train")["id"] == job
+
+
+def test_clean_keeps_a_job_while_one_of_its_nodes_is_silent(own_world):
+    world = own_world(2)
+    world.spin("run", "--all", "--", "true")
+    world.cluster.crash("node1")
+    assert world.json("clean", "--older-than", "0", code=1)["removed"] == []

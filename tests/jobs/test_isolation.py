@@ -1,5 +1,7 @@
 """--isolate, shared: and --from."""
 
+from tests.cluster import wait_until
+from tests.experiments.gpus import until
 from tests.jobs.support import Gate, lines_of, sh
 
 
@@ -56,3 +58,38 @@ def test_what_a_job_puts_in_place_of_a_shared_link_is_its_output(local_world):
     assert world.json("clean", "--older-than", "0")["removed"] == []
     assert world.json("pull", "--job", "j")["nodes"][0]["fetched"] == ["data/best"]
     assert world.spin("run", "--from", "j", "--", "cat", "data/best").stdout == "[node0] 1\n"
+
+
+def test_an_editable_install_leads_to_the_jobs_own_copy(local_world, tmp_path):
+    world = local_world
+    world.write({"src/package.py": "print('submitted')"})
+    world.spin("run", "--push", "--", "python3", "-m", "venv", "--without-pip", ".venv")
+    [packages] = world.workspace("node0").glob(".venv/lib/*/site-packages")
+    (packages / "editable.pth").write_text(f"{world.workspace('node0')}/src")
+    script = f"{until(tmp_path / 'go')}; .venv/bin/python -c 'import package'"
+    job = world.detach("--isolate", "--", "sh", "-c", script)
+    world.write({"src/package.py": "print('pushed later')"})
+    world.spin("push")
+    (tmp_path / "go").touch()
+    assert world.spin("logs", job, "--follow").stdout == "[node0] submitted\n"
+
+
+def test_an_environment_that_isolation_hides_is_named_and_not_set_up_again(local_world):
+    local_world.configure(setup="mkdir -p venv; touch venv/activate", activate=". venv/activate")
+    local_world.spin("run", "--push", "--", "true")
+    assert "does not see venv/activate" in local_world.spin("run", "--isolate", "--", "true", code=125).stderr
+    assert "setup" not in local_world.spin("run", "--", "true").stderr
+
+
+def test_from_takes_a_newer_push_and_says_what_it_cannot_bring(local_world):
+    world = local_world
+    world.write({"a": "1\n", "b": "1\n"})
+    job = world.detach("--push", "--isolate", "--", "sh", "-c", "echo job | tee a b; sleep 600")
+    wait_until(
+        lambda: [path for path in world.workspace("node0").glob(".spin/jobs/*/b") if "job" in path.read_text()], "b"
+    )
+    world.write({"a": "2\n"})
+    result = world.spin("run", "--push", "--all", "--from", job, "--", "cat", "a", "b")
+    world.spin("stop", job)
+    assert lines_of("node0", result.stdout) == ["2", "job"]
+    assert "is not over" in result.stderr and "did not run on node1" in result.stderr

@@ -156,3 +156,9 @@ def test_a_follower_outlasts_its_own_outage_and_the_job_does_not_notice(own_worl
     output += follower.communicate(timeout=120)[0]
     for node in world.nodes:
         assert_counted_to_the_last(output, node)
+
+
+def test_tail_counts_the_lines_that_match(local_world):
+    local_world.spin("run", "--all", "--", "printf", r"loss=1\nloss=2\nsaved\n")
+    shown = local_world.spin("logs", "--grep", "loss", "--tail", "1").stdout
+    assert sorted(shown.splitlines()) == ["[node0] loss=2", "[node1] loss=2"]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
-from typing import Any
+from typing import Any, Iterator
 
 from .. import processes
 from ..channel import Channel, in_background, listen_privately
@@ -49,11 +50,27 @@ def prepare(places: Places, spec: Spec, seat: Seat, claim: Claim | None) -> None
     workspace = Workspace(places.resolve(spec["workdir"]))
     seat = {**seat, "devices": claim.devices if claim else None}
     try:
-        ask(path, "prepare", spec=spec, seat=seat, workspace=workspace.root, cwd=workspace.folder_of(spec["folder"]))
-    except Refusal as refusal:
-        if refusal.code == "activate":  # what it activates may have been deleted
-            setup.forget(workspace)
+        with activating(workspace, spec) as folder:
+            ask(path, "prepare", spec=spec, seat=seat, workspace=workspace.root, cwd=folder)
+    except Refusal:
         abandon(places, spec["id"])
+        raise
+
+
+@contextlib.contextmanager
+def activating(workspace: Workspace, spec: Spec) -> Iterator[str]:
+    """Yield the job's folder. If `activate` fails there, either isolation hides what it needs, or `setup` is due."""
+    folder = workspace.folder_of(spec["folder"])
+    try:
+        yield folder
+    except Refusal as refusal:
+        if refusal.code != "activate":
+            raise
+        for path in re.findall(r"[\w./-]+", spec["activate"] or ""):
+            if os.path.exists(f"{workspace.root}/{path}") and not os.path.exists(f"{folder}/{path}"):
+                advice = f"This job is isolated, and does not see {path}. List its folder under `shared:`."
+                raise Refusal(refusal.cause, advice, refusal.code) from None
+        setup.forget(workspace)
         raise
 
 

@@ -53,8 +53,10 @@ def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
             _copy(f"{workspace.root}/{path}", f"{folder}/{path}")
     if spec["from_job"]:
         source = workspace.folder_of(spec["from_job"])
+        began_with = workspace.inputs_of(spec["from_job"])
         for path, _ in workspace.outputs(spec["from_job"], spec["shared"]):
-            _copy(f"{source}/{path}", f"{folder}/{path}")
+            if path not in files or files[path] == began_with.get(path):  # else a newer version has been pushed
+                _copy(f"{source}/{path}", f"{folder}/{path}")
     for path in sorted(spec["shared"]):
         is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
         if not is_nested and not os.path.lexists(f"{folder}/{path}"):  # the earlier job may have replaced its link

@@ -119,8 +119,8 @@ class JobService:
                 break
         return Frame({"attempt": attempt, "offset": offset, "times": [], "more": False, "over": state["over"]})
 
-    def _count_outputs(self, job: str) -> dict[str, Any]:
-        """How many files a job has left in a folder of its own."""
+    def _count_outputs(self, job: str, by_its_end: bool = False) -> dict[str, Any]:
+        """How many files are in a job's own folder. Tasks that share it may have added some since it ended."""
         folder = JobFolder.of(self._places, job)
         state = folder.state()
         if state is None:
@@ -128,7 +128,10 @@ class JobService:
         workspace, spec = Workspace(state["workspace"]), folder.spec()
         if workspace.folder_of(spec["folder"]) == workspace.root:
             return {"size": 0}
-        return {"size": sum(1 for _ in workspace.outputs(spec["folder"], spec["shared"]))}
+        latest = (by_its_end and state["ended"]) or float("inf")
+        return {
+            "size": sum(status.st_mtime <= latest for _, status in workspace.outputs(spec["folder"], spec["shared"]))
+        }
 
     def _remove_job(self, job: str) -> dict[str, Any]:
         """Remove a job's record, and its own folder unless another task still has a share in it."""

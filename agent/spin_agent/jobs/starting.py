@@ -110,7 +110,8 @@ class StartService:
         if not spec["needs"]:
             marker = os.urandom(8).hex()
             try:
-                environment.build(spec, seat, first_plan(spec), workspace.folder_of(spec["folder"]), marker, os.devnull)
+                with control.activating(workspace, spec) as folder:
+                    environment.build(spec, seat, first_plan(spec), folder, marker, os.devnull)
             finally:
                 processes.end(marker, time.monotonic)
 

@@ -16,7 +16,7 @@ from .. import records
 from . import manifest
 from .ledger import LedgerFile
 from .lock import locked
-from .manifest import PRIVATE
+from .manifest import PRIVATE, Manifest
 from .survey import Survey, walk
 
 
@@ -54,6 +54,13 @@ class Workspace:
         """Where a job ran: its own copy if it was isolated, else here."""
         return self.job_folder(job) if job and os.path.isdir(self.job_folder(job)) else self.root
 
+    def inputs_of(self, job: str | None) -> Manifest:
+        """The pushed files that a job's folder began with."""
+        folder = self.folder_of(job)
+        if folder == self.root:
+            return self.pushed.read().files
+        return manifest.load(records.read_record(f"{folder}.json")["files"])
+
     def outputs(
         self, job: str | None, shared: Sequence[str], copies: bool = True
     ) -> Iterator[tuple[str, os.stat_result]]:
@@ -67,8 +74,7 @@ class Workspace:
             copied = self.copied.read()
             ledgers.append(copied._replace(files=copied.written()))
         if folder != self.root:
-            record = records.read_record(f"{folder}.json")
-            ledgers = [ledgers[0]._replace(files=manifest.load(record["files"]), signatures={})]
+            ledgers = [ledgers[0]._replace(files=self.inputs_of(job), signatures={})]
             shared = [path for path in shared if os.path.islink(f"{folder}/{path}")]  # a job may have replaced its link
         inputs: set[str] = set()
         for ledger in ledgers:
