@@ -141,4 +141,9 @@ def _read_ps() -> Iterator[Process]:
 
 
 def _output(*argv: str) -> bytes:
-    return subprocess.run(argv, stdout=subprocess.PIPE, check=False).stdout
+    env = {
+        "PATH": "/usr/sbin:/usr/bin:/bin",
+        "TZ": "UTC0",
+        "LC_ALL": "C",
+    }  # a birth must read the same in any time zone
+    return subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=False).stdout

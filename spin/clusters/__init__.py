@@ -12,6 +12,7 @@ from spin.config import Project, SetConfig, load_set, sets
 from spin.errors import SpinError, UsageError
 from spin.farewell import warn_of_running_jobs
 from spin.reporter import Reporter
+from spin.transport import kubectl
 
 Keys = Mapping[str, str | None]
 
@@ -57,9 +58,10 @@ def destroy(name: str, project: Project | None, reporter: Reporter) -> None:
 def warn_of_leftovers(name: str, reporter: Reporter) -> None:
     with contextlib.suppress(SpinError):
         if (config := sets.saved_set(name)) and config.made:
-            remove = f"kubectl delete statefulset {statefulset.name_for(name)} -n {config.namespace}"
-            how = remove if config.transport == "kubernetes" else f"scancel {config.made}"
-            reporter.warn(f"the nodes that Spin obtained for {name} are not given back; `{how}` does that")
+            remove = [*kubectl.command(config), "delete", "statefulset", statefulset.name_for(name)]
+            how = shlex.join(remove if config.transport == "kubernetes" else ["scancel", config.made])
+            where = f" on {config.jump}" if config.jump else ""
+            reporter.warn(f"the nodes that Spin obtained for {name} are not given back; `{how}`{where} does that")
 
 
 def _keys(defaults: dict[str, str], given: Keys) -> dict[str, str]:

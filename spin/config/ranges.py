@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from spin.errors import UsageError
 
 MAX_NODES = 4096
-_MAX_PATTERN_LENGTH = 1 << 15
+_MAX_PATTERN_LENGTH = 1 << 17  # above the longest that `fold_names` can write
 
 
 def expand(text: str) -> list[str]:

@@ -9,11 +9,13 @@ import asyncio
 import contextlib
 import os
 import random
+import re
 import shutil
 import socket
 import threading
 import warnings
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, TypeVar
 
 from spin.config import Node, SetConfig
@@ -31,6 +33,8 @@ with warnings.catch_warnings():
 T = TypeVar("T")
 _TRIES = 5
 _MOST_JUMPS = 8
+_FURTHER_HOST_KEY_TYPES = "+ssh-ed25519,ecdsa-sha2-nistp*,rsa-sha2-512,rsa-sha2-256"
+_KNOWN_HOST = re.compile(r"\s*(@cert-authority\s+|@revoked\s+)?[^@\s]\S*\s+\S")
 _DROPS = (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError)
 
 
@@ -83,17 +87,20 @@ class BuiltinSsh(Transport):
         """The jump hosts and the node. asyncssh would follow ProxyJump itself, but with no regard for new host keys."""
         if depth > _MOST_JUMPS:
             raise ValueError("ProxyJump leads in a circle")
-        jump = jump or asyncssh.SSHClientConnectionOptions(host=node.host, **self._settings(node)).config.get(
-            "ProxyJump"
-        )  # type: ignore[assignment]
+        jump = jump or _configured(node).get("ProxyJump")
         if not jump:
             return [node]
         first, *others = (parse_destination(hop.strip()) for hop in jump.split(","))
         return [*self._route(first, depth=depth + 1), *others, node]
 
     def _settings(self, node: Node) -> dict[str, Any]:
-        given = {"port": node.port, "username": node.user, "client_keys": self.config.identity}
-        return {"config": ssh_settings.config_files()[:1], **{name: value for name, value in given.items() if value}}
+        """Where asyncssh's defaults are stricter than ssh's, those of ssh."""
+        configured = _configured(node)
+        keys = [self.config.identity] if self.config.identity else _existing(configured.get("IdentityFile", []))
+        settings = {**_destination(node), "client_keys": keys, "ignore_encrypted": True}  # ssh-add may hold those
+        if not configured.get("HostKeyAlgorithms"):  # else a host whose key is of a new type could only hang up
+            settings["server_host_key_algs"] = _FURTHER_HOST_KEY_TYPES
+        return settings
 
     async def _log_in(
         self, node: Node, hop: Node, tunnel: asyncssh.SSHClientConnection | None
@@ -151,8 +158,10 @@ class _Client(asyncssh.SSHClient):
         files = options.config.get("UserKnownHostsFile") or ["~/.ssh/known_hosts"]
         assert isinstance(files, list)
         self._file = os.path.expanduser(files[0])
-        known = [path for path in map(os.path.expanduser, [*files, "/etc/ssh/ssh_known_hosts"]) if os.path.isfile(path)]
-        self.known_hosts = asyncssh.read_known_hosts(known)
+        system_files = options.config.get("GlobalKnownHostsFile") or ["/etc/ssh/ssh_known_hosts"]
+        assert isinstance(system_files, list)
+        text = "\n".join(Path(path).read_text(errors="replace") for path in _existing([*files, *system_files]))
+        self.known_hosts = asyncssh.import_known_hosts("\n".join(filter(_KNOWN_HOST.match, text.splitlines())))
         self.key_problem = ssh_errors.CHANGED_KEY
         self.added_key = ""  # for which host
         self.authenticating = self._offered = self._challenged = False
@@ -171,7 +180,7 @@ class _Client(asyncssh.SSHClient):
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         name = host if port == 22 else f"[{host}]:{port}"  # one address may lead to a different machine on each port
-        if any(self.known_hosts.match(name, addr if port == 22 else "", None)[:3]):
+        if self.known_hosts.match(name, addr if port == 22 else "", None)[0]:
             return False
         if not self._accepts_new_keys():
             self.key_problem = ssh_errors.UNKNOWN_KEY
@@ -207,6 +216,20 @@ class _Client(asyncssh.SSHClient):
             return []
         password = await self.password_auth_requested() if len(prompts) == 1 else None
         return None if password is None else [password]
+
+
+def _destination(node: Node) -> dict[str, Any]:
+    given = {"port": node.port, "username": node.user}
+    return {"config": ssh_settings.config_files()[:1], **{name: value for name, value in given.items() if value}}
+
+
+def _configured(node: Node) -> Any:
+    """What the ssh configuration says of a node. No key is loaded."""
+    return asyncssh.SSHClientConnectionOptions(host=node.host, client_keys=None, **_destination(node)).config
+
+
+def _existing(paths: list[str]) -> list[str]:
+    return [path for path in map(os.path.expanduser, paths) if os.path.isfile(path)]
 
 
 async def _carry(

@@ -10,6 +10,7 @@ import os
 import re
 
 from spin.config import Node
+from spin.errors import UsageError
 from spin.transport import bootstrap
 from spin.transport.carried import Carried
 from spin.transport.gateway import Finished, Route
@@ -22,7 +23,13 @@ class Command(Carried):
     how_to_install = "Install it, or correct `command:` in the set's file."
 
     def _route(self, node: Node) -> Route:
-        template = self.config.command
+        if node.port:
+            raise UsageError(
+                "`transport: command` takes no port", "Put it in the command, or behind an alias.", nodes=[node.name]
+            )
+        program, *arguments = self.config.command
+        program = os.path.abspath(os.path.expanduser(program)) if "/" in program else program
+        template = [program, *arguments]
         values = {
             "{host}": f"{node.user}@{node.host}" if node.user else node.host,
             "{command}": bootstrap.shell_command(self.config.python),

@@ -99,7 +99,8 @@ class Gateway:
                     unless_linked.pop_all()
                     splice(theirs, pipe)
                     return kind(node.name, Channel(ours))
-        raise Unreachable("its agent does not answer", "Check the node, then try again.", nodes=[node.name])
+        next_step = f"Check the node, and that {route.argv[0]} asks for no terminal, then try again."
+        raise Unreachable("its agent does not answer", next_step, nodes=[node.name])
 
     def disconnect(self, route: Route) -> None:
         with contextlib.suppress(SpinError):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -106,3 +107,16 @@ def test_a_failing_program_gets_one_line_with_the_node_and_the_cause(user, templ
     [line] = user.spin("push", code=1).stderr.splitlines()
     assert line.startswith("error: node0: ")
     assert complaint in line
+
+
+def test_a_port_is_refused_rather_than_dropped(user):
+    user.create("node0:2222", "--command", "env H={host}")
+    assert "takes no port" in user.spin("push", code=2).stderr
+
+
+def test_a_program_may_be_in_the_home_folder(user):
+    program = Path(user.env["HOME"], "enter")
+    program.write_text('#!/bin/sh\nexec env "$@"\n')
+    program.chmod(0o755)
+    user.create("node0", "--command", enter(user).replace("env", "~/enter", 1))
+    assert user.spin("exec", "--", "echo", "here").stdout == "[node0] here\n"

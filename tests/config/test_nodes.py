@@ -160,3 +160,8 @@ def test_a_complaint_does_not_quote_all_of_a_long_text():
     with pytest.raises(UsageError) as caught:
         expand(f"n[{'x' * 5000}]")
     assert len(str(caught.value)) < 1000 and "is not a range" in str(caught.value)
+
+
+def test_the_longest_folded_list_is_read_back():
+    names = [f"n{number:09}" for number in range(0, 2 * 4096, 2)]
+    assert expand(fold_names(names)) == names

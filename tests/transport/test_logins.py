@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import asyncssh
 import pytest
 
 from tests.cluster import CONTROLLER, LoopbackCluster, wait_until
@@ -183,3 +184,33 @@ def test_a_keys_passphrase_is_asked_once_on_the_terminal_and_never_stored(loopba
     terminal.answer("passphrase for", PASSWORD, count=2)
     terminal.finish()
     assert_stored_nowhere(world, PASSWORD)
+
+
+def test_a_missing_key_file_a_stray_line_and_an_authority_are_no_obstacle(loopback_world):
+    world = loopback_world
+    world.cluster.credentials.known_hosts.write_text(f"stray\n@cert-authority * {write_key(world.project / 'ca')}")
+    prepend_ssh_config(world, f"IdentityFile {world.project}/on-another-laptop")
+    assert world.spin("status").stderr.count("accepted the new host key") == 2
+
+
+@pytest.mark.parametrize("kind", ["ssh-ed25519", "ecdsa-sha2-nistp256"])
+def test_a_key_that_differs_from_the_systems_own_list_is_refused(loopback_world, kind):
+    world, other = loopback_world, asyncssh.generate_private_key(kind).export_public_key().decode()
+    world.cluster.credentials.known_hosts.write_text("")
+    world.write({"pinned": "".join(f"[127.0.0.1]:{world.cluster.port(node)} {other}" for node in world.nodes)})
+    prepend_ssh_config(world, f"GlobalKnownHostsFile {world.project}/pinned")
+    assert "its host key has changed" in world.spin("push", code=1).stderr
+
+
+def test_an_encrypted_identity_works_through_ssh_add(loopback_world):
+    world, identity = loopback_world, loopback_world.cluster.credentials.identity
+    require(not shutil.which("ssh-agent") and "there is no ssh-agent")
+    agent = world.env["SSH_AUTH_SOCK"] = str(world.cluster.root / "agent")
+    world.start_program(["ssh-agent", "-D", "-a", agent])
+    wait_until(lambda: os.path.exists(agent), "ssh-agent")
+    identity.with_suffix(".pub").write_text(world.cluster.credentials.authorized_keys.read_text())
+    world.program(["ssh-add", identity])
+    world.program(["ssh-keygen", "-p", "-a", "1", "-N", PASSWORD, "-f", identity])
+    prepend_ssh_config(world, f"IdentityAgent {agent}")
+    world.configure(identity=str(identity))
+    assert "here" in world.spin("exec", "--", "echo", "here").stdout
