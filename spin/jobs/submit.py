@@ -91,7 +91,8 @@ class Submission:
                 else:
                     awaited[name] = earlier
                     state = f"is under way as job {earlier[0]['id']}" if earlier else "has succeeded before"
-                    self._target.reporter.note(f"{name} {state} on {fold_names(node.name for node in ranks)}")
+                    where = fold_names(node.name for node in ranks)
+                    self._target.reporter.note(f"{name} {state} on {where}; --rerun runs it again")
             return self._start_chain({name: steps[name] for name in order if name in steps}, awaited)
 
     def _start_chain(

@@ -71,7 +71,11 @@ class PullOptions:
 def pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, options: PullOptions) -> PullResult:
     """`paths` None means all that jobs wrote. Pulls into one folder take turns."""
     with open(f"{runtime_dir()}/pull-{key_of(os.path.realpath(options.destination))}", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            target.reporter.note(f"waiting for another pull into {options.destination}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
         return _pull(target, nodes, paths, options)
 
 
@@ -129,14 +133,13 @@ class _Puller:
     def consider(self, path: str, kind: str, signature: list[int]) -> None:
         if not manifest.is_safe(path):
             self.result.skipped[path] = "its name would lead out of the folder"
-            return
-        followed = kind == "link" and self._was_followed(path)
-        is_current = self._pulled.get(path) == [signature, self._local_signature(path)]
-        if is_current or (followed and os.path.isdir(f"{self._folder}/{path}")):
+        elif self._pulled.get(path) == [signature, self._local_signature(path)]:
             self.result.unchanged += 1
+        elif kind == "link" and self._was_followed(path):
+            self._target.reporter.note(f"{self._node.name}: {path} stays as it was fetched; name it to fetch it again")
         else:
             self.wanted[path] = signature[0]
-            if kind == "link" and not followed:
+            if kind == "link":
                 self._links.add(path)
 
     def _was_followed(self, link: str) -> bool:

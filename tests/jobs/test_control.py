@@ -121,6 +121,7 @@ def test_clean_keeps_running_jobs_and_outputs_unless_their_job_is_named(local_wo
 def test_a_name_stops_the_running_job_and_not_a_later_one_that_is_over(local_world):
     job = local_world.detach("--name", "train", "--", "sleep", "600")
     local_world.spin("run", "--name", "train", "--", "false", code=1)
+    assert "give its id" in local_world.spin("stop", "train", env={"SPIN_USER": "another"}, code=2).stderr
     assert local_world.json("stop", "train")["id"] == job
 
 

@@ -93,3 +93,12 @@ def test_from_takes_a_newer_push_and_says_what_it_cannot_bring(local_world):
     world.spin("stop", job)
     assert lines_of("node0", result.stdout) == ["2", "job"]
     assert "is not over" in result.stderr and "did not run on node1" in result.stderr
+
+
+def test_what_was_pushed_or_shared_since_wins_over_an_earlier_jobs_outputs(local_world):
+    world = local_world
+    world.spin("run", "--push", "--isolate", "--name", "j", "--", "sh", "-c", "mkdir cache; touch cache/small notes")
+    world.configure(shared=["cache"])
+    world.write({"cache/big": "", "notes/today": ""})
+    shown = world.spin("run", "--push", "--from", "j", "--", "find", "cache/", "notes", "-type", "f").stdout
+    assert lines_of("node0", shown) == ["cache/big", "notes/today"]

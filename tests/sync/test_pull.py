@@ -59,7 +59,7 @@ def test_what_came_through_a_link_is_not_replaced_by_the_link(local_world):
     (there / "latest.pt").symlink_to("data/9/model.pt")
     (there / "latest").symlink_to("data/9")
     world.spin("pull", "latest.pt", "latest")
-    world.spin("pull")
+    assert world.spin("pull").stderr.count("stays as it was fetched") == 2
     assert pulled(world) == {"node0/latest.pt": b"weights", "node0/latest/model.pt": b"weights"}
 
 

@@ -134,9 +134,23 @@ def test_a_file_that_was_already_as_wanted_is_never_destroyed(tmp_path):
     for _ in range(2):
         stage(tmp_path, {"dropped": b"job", "edited": b"job", "pushed": b"1"}).apply()
     aside = stage(tmp_path, {"edited": b"mine"}).apply()["aside"]
-    assert (contents(tmp_path), contents(aside)) == ({"dropped": b"job", "edited": b"mine"}, {"edited": b"job"})
-    stage(tmp_path, {}).apply()
-    assert contents(tmp_path) == {"dropped": b"job"}
+    assert (contents(tmp_path), contents(aside)) == ({"edited": b"mine"}, {"dropped": b"job", "edited": b"job"})
+    assert stage(tmp_path, {}).apply()["moved"] == [] and contents(tmp_path) == {}
+
+
+def test_what_an_interrupted_push_wrote_over_such_a_file_is_spins_own(tmp_path):
+    put(tmp_path, {"a": b"1", "b": b"1"})
+    stage(tmp_path, {"a": b"1", "b": b"1"}).apply()
+    with failing_after(1):
+        stage(tmp_path, {"a": b"2", "b": b"2"}).apply()
+    stage(tmp_path, {"a": b"2", "b": b"2"}).apply()
+    assert stage(tmp_path, {}).apply()["moved"] == [] and contents(tmp_path) == {}
+
+
+def test_a_copied_file_outlives_its_time_in_the_project(tmp_path):
+    for files, copy in (({"corpus": b"1"}, True), ({"corpus": b"1"}, False), ({}, False)):
+        stage(tmp_path, files, copy=copy).apply()
+    assert contents(tmp_path) == {"corpus": b"1"}
 
 
 def test_a_copy_back_leaves_the_original_an_output(tmp_path):
@@ -270,3 +284,17 @@ def test_a_lock_is_broken_only_if_its_holder_is_dead_or_has_long_been_silent(tmp
     monkeypatch.setattr(lock, "EXPIRY", 0.2)
     with lock.locked(path, "the third", wait=60):
         assert "the third" in os.readlink(path)
+
+
+def test_a_dead_nodes_two_locks_expire_together(tmp_path):
+    workspace = Workspace(str(tmp_path))
+    workspace.create()
+    for name in ("transfer", "apply"):
+        os.symlink('{"boot": "earlier", "nonce": "0", "purpose": "a push"}', f"{workspace.private}/{name}.lock")
+    with mock.patch.object(lock, "time", mock.Mock(monotonic=lambda: now, sleep=lambda _: pytest.fail("it waits"))):
+        now = 0
+        with pytest.raises(lock.Held), workspace.reserved("a push", wait=0):
+            pass
+        now = lock.EXPIRY + 1
+        with workspace.reserved("a push", wait=0), workspace.steady("a push"):
+            assert "earlier" not in os.readlink(f"{workspace.private}/apply.lock")

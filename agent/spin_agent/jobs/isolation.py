@@ -52,16 +52,25 @@ def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             _copy(f"{workspace.root}/{path}", f"{folder}/{path}")
     if spec["from_job"]:
-        source = workspace.folder_of(spec["from_job"])
-        began_with = workspace.inputs_of(spec["from_job"])
-        for path, _ in workspace.outputs(spec["from_job"], spec["shared"]):
-            if path not in files or files[path] == began_with.get(path):  # else a newer version has been pushed
-                _copy(f"{source}/{path}", f"{folder}/{path}")
+        _inherit(workspace, spec["from_job"], spec["shared"], files, folder)
     for path in sorted(spec["shared"]):
         is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
         if not is_nested and not os.path.lexists(f"{folder}/{path}"):  # the earlier job may have replaced its link
             _link(f"{workspace.root}/{path}", f"{folder}/{path}")
-    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files})
+    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files, "shared": spec["shared"]})
+
+
+def _inherit(workspace: Workspace, job: str, shared: list[str], pushed: manifest.Manifest, folder: str) -> None:
+    """Copy an earlier job's outputs, but not over what has been pushed or shared since."""
+    source, began_with = workspace.folder_of(job), workspace.inputs_of(job)
+    record = records.read_record(f"{workspace.job_folder(job)}.json") or {"shared": shared}
+    newly_shared = [path for path in shared if path not in record["shared"]]
+    pushed_folders = manifest.folders_of(pushed)
+    for path, _ in workspace.outputs(job, shared):
+        is_outdated = path in pushed and pushed[path] != began_with.get(path)
+        clashes = path in pushed_folders or any(above in pushed for above in manifest.ancestors(path))
+        if not (is_outdated or clashes or manifest.is_within(path, newly_shared)):
+            _copy(f"{source}/{path}", f"{folder}/{path}")
 
 
 def _copy(source: str, target: str) -> None:

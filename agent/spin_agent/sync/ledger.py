@@ -24,7 +24,7 @@ class Ledger(NamedTuple):
     files: Manifest
     signatures: dict[str, Signature]  # of files that were seen to match `files`
     boots: list[str]  # those in which the files were verified; several, if nodes share the disk
-    adopted: list[str]  # files that were already as wanted. Someone else wrote them, so they are never destroyed
+    adopted: list[str]  # files that were already as wanted. Someone else wrote them, so they are only moved aside
 
     def is_verified(self) -> bool:
         """Whether the signatures can be trusted. After a reboot they cannot: files are not synced one by one."""

@@ -50,6 +50,12 @@ def locked(path: str, purpose: str, wait: float, token: str = "", node: str = ""
         _remove_if(path, target)
 
 
+def observe(path: str) -> None:
+    """Start the clock on a lock that will be wanted next, so that a dead holder's two locks expire together."""
+    with contextlib.suppress(OSError):
+        _is_stale(path, json.loads(os.readlink(path)))
+
+
 def _try(path: str, target: str) -> dict[str, Any] | None:
     """Take the lock, or return its holder."""
     while True:

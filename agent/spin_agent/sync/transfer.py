@@ -53,7 +53,9 @@ class Transfer:
                     interrupted.setdefault(path, []).append(entry)
         self._survey = Survey(workspace.root, self.ledger, wanted, interrupted)
         unwanted = (self.ledger.files.keys() | interrupted.keys()) - wanted.keys()
-        self.dropped = [] if copy else sorted(unwanted - {*released, *self.ledger.adopted})  # a copy deletes nothing
+        if adopted := unwanted.intersection(self.ledger.adopted):  # what came by `copy` is the node's own
+            released = [*released, *(adopted & workspace.copied.read().files.keys())]
+        self.dropped = [] if copy else sorted(unwanted - set(released))  # a copy deletes nothing
         self._settled = settled = glance.settled(self.ledger, wanted) if glance else {}
         unsettled = {path: entry for path, entry in wanted.items() if path not in settled}
         self._survey.look_at([*unsettled, *self.dropped])
@@ -113,9 +115,14 @@ class Transfer:
         """Return the files that count as adopted afterwards, and the adopted ones that must make way."""
         same = {path for path, entry in found.items() if entry.same_bytes(self.wanted.get(path))}
         own = {path for path in same if is_own(path, found, self.ledger.files, interrupted)}
-        before = set(self.ledger.adopted)
-        displaced = before.intersection(self.plan.write) - same
+        before = {path for path in self.ledger.adopted if not self._was_rewritten(path, found, interrupted)}
+        displaced = before.intersection([*self.plan.write, *self.plan.delete]) - same
         return (before - displaced) | (same - own), displaced
+
+    def _was_rewritten(self, path: str, found: Manifest, interrupted: Mapping[str, Sequence[Entry]]) -> bool:
+        """Whether an interrupted push has already put its own version in place of an adopted file."""
+        changed = path in found and not found[path].same_bytes(self.ledger.files[path])
+        return changed and is_own(path, found, {}, interrupted)
 
     def _changes_files(self) -> bool:
         return bool(self.plan.write or self.plan.delete or self.plan.conflicts or self._was_interrupted)
@@ -152,8 +159,17 @@ class Transfer:
                 os.unlink(f"{root}/{path}")
         for folder in sorted(folders_of([*deleted, *moved]), key=len, reverse=True):
             with contextlib.suppress(OSError):
-                _remove_if_empty(f"{root}/{folder}")
+                if self._holds_only_bytecode(folder):
+                    shutil.rmtree(f"{root}/{folder}/__pycache__")
+                os.rmdir(f"{root}/{folder}")
         return moved
+
+    def _holds_only_bytecode(self, folder: str) -> bool:
+        """A folder that stayed for that would still be imported, as a namespace package."""
+        root, cache = self._workspace.root, f"{folder}/__pycache__"
+        return os.listdir(f"{root}/{folder}") == ["__pycache__"] and all(
+            name.endswith(".pyc") and f"{cache}/{name}" not in self.wanted for name in os.listdir(f"{root}/{cache}")
+        )
 
     def _rename_into_place(self, aside: str) -> dict[str, Signature]:
         root = self._workspace.root
@@ -197,14 +213,6 @@ class Transfer:
             boots = [processes.boot_id(), *boots[:_BOOTS_KEPT]]
         signatures = {**self._settled, **signatures, **written}
         return Ledger(self._snapshot, self._owner, files, signatures, boots, sorted(self._adopted & files.keys()))
-
-
-def _remove_if_empty(folder: str) -> None:
-    """Bytecode does not count: a folder that stayed for its sake would still be imported, as a namespace package."""
-    cache = f"{folder}/__pycache__"
-    if os.listdir(folder) == ["__pycache__"] and all(name.endswith(".pyc") for name in os.listdir(cache)):
-        shutil.rmtree(cache)
-    os.rmdir(folder)
 
 
 def _move(source: str, target: str) -> None:

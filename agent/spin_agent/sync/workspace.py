@@ -15,7 +15,7 @@ from typing import ContextManager, Iterator, Sequence
 from .. import records
 from . import manifest
 from .ledger import LedgerFile
-from .lock import locked
+from .lock import locked, observe
 from .manifest import PRIVATE, Manifest
 from .survey import Survey, walk
 
@@ -38,6 +38,7 @@ class Workspace:
     def reserved(self, purpose: str, wait: float, token: str = "", node: str = "") -> ContextManager[None]:
         """Be the one transfer that is going on."""
         self.create()
+        observe(f"{self.private}/apply.lock")
         return locked(f"{self.private}/transfer.lock", purpose, wait, token, node)
 
     def is_interrupted(self) -> bool:
