@@ -47,7 +47,7 @@ class Agent:
         self._retire_by = float("-inf")
 
     def serve(self, listener: socket.socket) -> None:
-        memory.use_one_heap()
+        memory.tune()
         listener.settimeout(HEARTBEAT_INTERVAL)
         while not self._may_exit():
             with contextlib.suppress(socket.timeout):
@@ -71,7 +71,7 @@ class Agent:
         finally:
             channel.close()
             session.close()
-            memory.shrink_when_quiet()
+            memory.shrink_when_quiet(lambda: bool(self._sessions))
             self._idle_since = time.monotonic()
             self._sessions.discard(session)
             if self._may_exit():

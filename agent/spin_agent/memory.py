@@ -6,6 +6,7 @@ import contextlib
 import gc
 import threading
 import time
+from typing import Callable
 
 from .channel import in_background
 from .sync.ledger import LedgerFile
@@ -17,20 +18,21 @@ _lock = threading.Lock()
 _due: float | None = None
 
 
-def use_one_heap() -> None:
+def tune() -> None:
     """Call this before any thread starts: a thread's own heap keeps megabytes that trimming cannot reach."""
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
+    gc.set_threshold(100_000)  # a manifest is many small objects and no cycle, so searching it again and again is waste
 
 
-def shrink_when_quiet() -> None:
+def shrink_when_quiet(is_busy: Callable[[], bool]) -> None:
     global _due
     with _lock:
         if _due is None:
-            in_background(_wait_and_shrink)
+            in_background(_wait_and_shrink, is_busy)
         _due = time.monotonic() + _QUIET
 
 
-def _wait_and_shrink() -> None:
+def _wait_and_shrink(is_busy: Callable[[], bool]) -> None:
     global _due
     while True:
         with _lock:
@@ -38,7 +40,8 @@ def _wait_and_shrink() -> None:
                 _due = None
                 break
         time.sleep(left)
-    LedgerFile.forget_beyond(_FILES_KEPT)
+    if not is_busy():  # a push that has begun meanwhile would have to parse its ledger again
+        LedgerFile.forget_beyond(_FILES_KEPT)
     gc.collect()
     _call_glibc("malloc_trim", 0)
 

@@ -47,8 +47,8 @@ def edit_and(send, project, copies):
     return sample
 
 
-@benchmark("push-far", repeats=7, link=FAR, ratio=0.5)
-@benchmark("push-near", repeats=7, link=NEAR, ratio=0.9)
+@benchmark("push-far", repeats=21, link=FAR, ratio=0.5)
+@benchmark("push-near", repeats=21, link=NEAR, ratio=0.9)
 def push(settings, link, ratio):
     """A push with no change, and after a one-line edit, against parallel rsync."""
 

@@ -43,7 +43,7 @@ def compare(settings, time_peer, link, warm):
 
 
 @benchmark("far-warm", repeats=3, link=FAR, warm=True, ratio=0.33, sent=at_most(13))
-@benchmark("far-cold", repeats=1, link=FAR, warm=False, ratio=0.33, sent=at_most(13))
+@benchmark("far-cold", repeats=3, link=FAR, warm=False, ratio=0.33, sent=at_most(13))
 @benchmark("near-warm", repeats=3, link=NEAR, warm=True, ratio=1.1)
 @benchmark("near-cold", repeats=1, link=NEAR, warm=False, ratio=1.1)
 def against_rsync(settings, link, warm, ratio, sent=None):

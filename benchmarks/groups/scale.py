@@ -61,7 +61,7 @@ def nodes(settings):
         yield from against_a_tenth(settings, visit, NODES, "nodes")
 
 
-@benchmark("files", repeats=1)
+@benchmark("files", repeats=3)
 def files(settings):
     """Push 100,000 small files to 2 nodes, and then an edit; and the same with 10,000."""
 
@@ -71,8 +71,8 @@ def files(settings):
             steps = {"first push, warm": lab.time_spin("push")}
             trees.check_copies(project, lab.workspaces())
             trees.settle()
+            edited = trees.files_in(project)[0]  # first: in that time the larger size's agents would drop their ledgers
             lab.spin("push")
-            edited = trees.files_in(project)[0]
             trees.add_line(project / edited)
             steps["one-line edit, warm"] = lab.time_spin("push")
             trees.check_files(project, lab.workspaces(), [edited])
