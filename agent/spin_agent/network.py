@@ -5,10 +5,12 @@ from __future__ import annotations
 import array
 import contextlib
 import fcntl
+import itertools
 import os
 import socket
 import struct
 import sys
+import threading
 from typing import Sequence
 
 from . import processes
@@ -19,7 +21,8 @@ _MASTER_PORTS = (20000, 29499)  # below the ephemeral range, so no outgoing conn
 _VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "lxd", "podman")
 _SIOCGIFCONF = 0x8912
 _IFREQ_SIZE = 40 if sys.maxsize > 2**32 else 32
-_offered: set[int] = set()
+_offered: dict[int, None] = {}  # oldest first; a job may not have bound its port yet
+_offering = threading.Lock()
 
 
 def namespace() -> str:
@@ -96,16 +99,17 @@ def listen(ports: Sequence[int] | None, loopback: bool) -> socket.socket:
 
 
 def master_port(ports: Sequence[int] | None, avoid: int = 0) -> int:
-    """A free port that this process has not offered lately. Of a range, the upper half: `listen` uses the lower."""
+    """A free port, offered never or longest ago. Of a range, the upper half: `listen` uses the lower."""
     low, high = ((ports[0] + ports[1] + 1) // 2, ports[1]) if ports else _MASTER_PORTS
     count = high - low + 1
     start = int.from_bytes(os.urandom(4), "big")
-    for _ in range(2):
-        for port in (low + (start + step) % count for step in range(count)):
-            if port != avoid and port not in _offered and _is_free(port):
-                _offered.add(port)
+    with _offering:
+        new = (port for step in range(count) if (port := low + (start + step) % count) not in _offered)
+        for port in itertools.chain(new, list(_offered)):
+            if low <= port <= high and port != avoid and _is_free(port):
+                _offered.pop(port, None)
+                _offered[port] = None
                 return port
-        _offered.clear()
     raise _no_port(low, high)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from spin_agent import network
 from tests.jobs.support import Gate, blamed, lines_of, sh, start
 
 MEET = """
@@ -49,6 +50,12 @@ os.system("{gate.wait}")
     ports = [run.communicate(timeout=120)[0].split()[-1] for run in runs]
     gate.open()
     assert sorted(ports) == ["29508", "29509"]
+
+
+def test_a_used_up_range_offers_its_oldest_port_first(monkeypatch):
+    monkeypatch.setattr(network, "_is_free", lambda port: True)
+    offers = [network.master_port((1000, 1007)) for _ in range(40)]
+    assert sorted(offers[:4]) == [1004, 1005, 1006, 1007] and offers == offers[:4] * 10
 
 
 def test_where_peers_cannot_connect_the_controller_does_the_watching(own_world):
