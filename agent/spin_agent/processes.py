@@ -141,9 +141,6 @@ def _read_ps() -> Iterator[Process]:
 
 
 def _output(*argv: str) -> bytes:
-    env = {
-        "PATH": "/usr/sbin:/usr/bin:/bin",
-        "TZ": "UTC0",
-        "LC_ALL": "C",
-    }  # a birth must read the same in any time zone
+    # A birth must read the same in any time zone.
+    env = {"PATH": "/usr/sbin:/usr/bin:/bin", "TZ": "UTC0", "LC_ALL": "C"}
     return subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=False).stdout

@@ -88,7 +88,7 @@ class Attendance:
     def _attend(self, node: Node) -> None:
         pause, answered = 0.25, time.monotonic()
         wait = 0.0  # the first answer shows that the node is there
-        while not self.closed.is_set() and node.name not in self._finished | self._gone:
+        while not self.closed.is_set() and node.name not in self._finished and node.name not in self._gone:
             try:
                 state = self._target.fleet.call(node, "await_job", job=self._spec["id"], wait=wait)["state"]
             except SpinError as error:

@@ -85,7 +85,9 @@ class Catalog:
                 f"several jobs are running or queued: {name_some(job.id for job in running)}",
                 "Give the id of the one to stop.",
             )
-        found = next(iter(running or (own if reference else [])), None) or self.find(reference)
+        if running:
+            return running[0]
+        found = own[0] if reference and own else self.find(reference)
         if reference and found.name == reference and found.owner != self._target.owner:
             raise UsageError(f"the job named {reference} is {found.owner}'s", f"To stop it, give its id, {found.id}.")
         return found

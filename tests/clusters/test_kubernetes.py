@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 import yaml
@@ -60,7 +61,7 @@ def test_the_life_of_pods_that_spin_makes(user, kubernetes):
     assert user.json("push")["bytes_sent"] < MEGABYTE
     assert user.spin("run", "--all", "--", "wc", "-c", "blob").stdout.count(str(4 * MEGABYTE)) == 2
 
-    assert " delete statefulset myset" in user.spin("delete").stderr
+    assert re.search(r"`kubectl .*--namespace=\S+ delete statefulset myset`", user.spin("delete").stderr)
     user.create(*new_pods(2))
     user.spin("exec", "--", "test", "-e", "blob")
     user.spin("delete", "--destroy")

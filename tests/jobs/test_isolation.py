@@ -1,7 +1,6 @@
 """--isolate, shared: and --from."""
 
 from tests.cluster import wait_until
-from tests.experiments.gpus import until
 from tests.jobs.support import Gate, lines_of, sh
 
 
@@ -60,17 +59,17 @@ def test_what_a_job_puts_in_place_of_a_shared_link_is_its_output(local_world):
     assert world.spin("run", "--from", "j", "--", "cat", "data/best").stdout == "[node0] 1\n"
 
 
-def test_an_editable_install_leads_to_the_jobs_own_copy(local_world, tmp_path):
-    world = local_world
+def test_an_editable_install_leads_to_the_jobs_own_copy(local_world):
+    world, gate = local_world, Gate(local_world)
     world.write({"src/package.py": "print('submitted')"})
     world.spin("run", "--push", "--", "python3", "-m", "venv", "--without-pip", ".venv")
     [packages] = world.workspace("node0").glob(".venv/lib/*/site-packages")
     (packages / "editable.pth").write_text(f"{world.workspace('node0')}/src")
-    script = f"{until(tmp_path / 'go')}; .venv/bin/python -c 'import package'"
+    script = f"{gate.wait}; .venv/bin/python -c 'import package'"
     job = world.detach("--isolate", "--", "sh", "-c", script)
     world.write({"src/package.py": "print('pushed later')"})
     world.spin("push")
-    (tmp_path / "go").touch()
+    gate.open()
     assert world.spin("logs", job, "--follow").stdout == "[node0] submitted\n"
 
 
