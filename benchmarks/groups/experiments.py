@@ -3,7 +3,7 @@
 import re
 import sys
 
-from tests.experiments.gpus import FakeGpus
+from tests.fake_gpus import FakeGpus
 
 from .. import usage
 from ..lab import FAR, Lab

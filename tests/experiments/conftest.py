@@ -1,6 +1,6 @@
 import pytest
 
-from tests.experiments.gpus import FakeGpus
+from tests.fake_gpus import FakeGpus
 
 
 @pytest.fixture

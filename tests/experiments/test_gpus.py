@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 from tests.cluster import wait_until
-from tests.experiments.gpus import FakeGpus, until
+from tests.fake_gpus import FakeGpus
+from tests.jobs.support import until
 
 SHOW = 'echo "$CUDA_VISIBLE_DEVICES $SPIN_NPROC_PER_NODE $PET_NPROC_PER_NODE"'
 

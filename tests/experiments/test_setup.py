@@ -1,5 +1,5 @@
 from tests.cluster import wait_until
-from tests.experiments.gpus import until
+from tests.jobs.support import until
 
 COUNTING = "echo installing; echo >> runs"
 

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from tests.cluster import wait_until
-from tests.experiments.gpus import until
+from tests.jobs.support import until
 
 
 def define(world, **tasks):

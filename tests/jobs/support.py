@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 
 from tests.cluster import wait_until
@@ -13,12 +14,17 @@ def sh(script):
     return ["--", "sh", "-c", script]
 
 
+def until(path):
+    """Shell text that blocks until the test creates a file."""
+    return f"until [ -e {shlex.quote(str(path))} ]; do sleep 0.05; done"
+
+
 class Gate:
     """A file that jobs wait for. Every node of a test cluster can see the folder that projects are in."""
 
     def __init__(self, world, name="gate"):
         self.path = world.project.with_suffix(f".{name}")
-        self.wait = f"until [ -e {self.path} ]; do sleep 0.1; done"
+        self.wait = until(self.path)
 
     def open(self):
         self.path.touch()

@@ -1,12 +1,10 @@
 """Stand-ins, put on the nodes' PATH, for what a test machine lacks: GPUs, logind, and other builds of torch."""
 
-import json
 import shlex
-import shutil
-import sys
-from pathlib import Path
 
 import pytest
+
+from tests import fake_gpus
 
 TORCH = """
 import json, os, types, warnings
@@ -39,13 +37,11 @@ class StandIns:
     def describe(self, **nodes):
         """Say what each node's torch and nvidia-smi report."""
         self._nodes.update(nodes)
-        (self.folder / "nodes.new").write_text(json.dumps(self._nodes))
-        (self.folder / "nodes.new").replace(self.folder / "nodes.json")
+        fake_gpus.describe(self.folder, self._nodes)
 
     def add_gpus(self, **nodes):
         self.describe(**nodes)
-        shutil.copy(Path(__file__).with_name("nvidia_smi.py"), self.folder)
-        self.program("nvidia-smi", f'exec {shlex.quote(sys.executable)} -IS "${{0%/*}}/nvidia_smi.py" "$@"')
+        fake_gpus.install(self.folder)
 
     def program(self, name, script):
         (self.folder / name).write_text(f"#!/bin/sh\n{script}\n")
