@@ -7,7 +7,7 @@ import pytest
 
 from spin_agent import records
 from tests.cluster import CONTROLLER
-from tests.formats import sample
+from tests.formats import interface, sample
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*.tar.gz"))
 
@@ -25,6 +25,12 @@ def make_newer(world, pattern):
     for path in paths:
         path.write_text(json.dumps({"format": records.FORMAT + 1, "what": "only a later Spin knows"}))
     return {path: path.read_bytes() for path in paths}
+
+
+def test_nothing_that_a_release_offered_is_gone():
+    released = Path(interface.__file__).with_suffix(".txt").read_text().splitlines()
+    assert "spinctl run --gpus VALUE" in released
+    assert sorted(set(released) - set(interface.lines())) == []
 
 
 def test_todays_format_has_a_sample():
