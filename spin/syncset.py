@@ -116,8 +116,8 @@ class SyncSet:
         return clusters.allocate(name, salloc_args, keys, dry_run, reporter or Reporter())
 
     @staticmethod
-    def list(folder: Folder = None) -> Sequence[SetConfig]:
-        return config.list_sets(_project_if_any(folder))
+    def list(folder: Folder = None, *, reporter: Reporter | None = None) -> Sequence[SetConfig]:
+        return config.list_sets(_project_if_any(folder), (reporter or Reporter()).warn)
 
     @staticmethod
     def delete(name: str, folder: Folder = None, *, destroy: bool = False, reporter: Reporter | None = None) -> None:
@@ -179,9 +179,10 @@ class SyncSet:
         if job is not None:
             return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live)
         options = PullOptions(None, self._target.destination(to), dry_run, force, live)
+        chosen = self._select(nodes)
         if not paths:
-            self._name_outputs_left_out()
-        return pull(self._target, self._select(nodes), self._target.locate(paths) or None, options)
+            self._name_outputs_left_out(chosen)
+        return pull(self._target, chosen, self._target.locate(paths) or None, options)
 
     def copy(self, path: str, *, source: str | int, nodes: NodeChoice = None, force: bool = False) -> PushResult:
         """Spread a path over the nodes, from one of them or from "local", the project."""
@@ -343,9 +344,11 @@ class SyncSet:
 
         return Catalog(self._target)
 
-    def _name_outputs_left_out(self) -> None:
+    def _name_outputs_left_out(self, nodes: Sequence[Node]) -> None:
+        from spin.jobs.catalog import Catalog
+
         reporter = self._target.reporter
-        if isolated := [job.id for job in self._catalog().jobs if job.isolated]:
+        if isolated := [job.id for job in Catalog(self._target, nodes=nodes).jobs if job.isolated]:
             reporter.warn(
                 f"isolated jobs have folders of their own: {name_some(isolated)}. `pull --job JOB` fetches one."
             )

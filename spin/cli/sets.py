@@ -85,7 +85,7 @@ def list_sets(as_json: bool) -> None:
     \b
       spinctl list
     """
-    sets = SyncSet.list()
+    sets = SyncSet.list(reporter=terminal.TerminalReporter())
     if as_json:
         print_json({"sets": [_describe(one) for one in sets]})
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from spin.config import schedulers, set_file
 from spin.config.keys import build_set
@@ -25,9 +25,17 @@ def load_set(name: str, project: Project | None) -> SetConfig:
     return _load(name, spin_yaml)
 
 
-def list_sets(project: Project | None) -> list[SetConfig]:
-    spin_yaml = ProjectFile(project.root if project else None)
-    return [_load(name, spin_yaml) for name in _names(spin_yaml)]
+def list_sets(project: Project | None, warn: Callable[[str], None]) -> list[SetConfig]:
+    """One of the user's files that cannot be read does not hide the other sets."""
+    spin_yaml, found = ProjectFile(project.root if project else None), []
+    for name in _names(spin_yaml):
+        try:
+            found.append(_load(name, spin_yaml))
+        except UsageError as error:
+            if name in spin_yaml.sets:
+                raise
+            warn(f"set {name!r} is left out: {error.explanation}")
+    return found
 
 
 def set_names(project: Project | None) -> list[str]:

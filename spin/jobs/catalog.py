@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from spin.config import Node
 from spin.errors import SpinError, UsageError, combine, name_some
 from spin.jobs.info import JobInfo, describe
 from spin.jobs.recent import RecentJobs
@@ -18,11 +20,11 @@ class JobList:
 
 
 class Catalog:
-    def __init__(self, target: Target, job: str | None = None) -> None:
-        """Ask for all of the project's jobs, or for one by its full id."""
+    def __init__(self, target: Target, job: str | None = None, nodes: Sequence[Node] = ()) -> None:
+        """Ask all members, or only `nodes`, for all of the project's jobs, or for one by its full id."""
         self._target = target
         self._recent = RecentJobs(target.project.name, target.config.name)
-        answers = target.fleet.call_each(target.members, "jobs", project=target.project.name, job=job)
+        answers = target.fleet.call_each(nodes or target.members, "jobs", project=target.project.name, job=job)
         self.errors = {node.name: error for node, error in answers.errors.items()}
         self.specs: dict[str, Spec] = {}
         states: dict[str, dict[str, State]] = {}

@@ -14,9 +14,17 @@ def test_create_load_list_delete(home, monkeypatch):
     assert list(created.source.parent.iterdir()) == [home / ".config/spin/sets/007.yaml"]
     assert created.source.read_text().startswith("format: 1\n")
     assert created.source.stat().st_mode & 0o777 == 0o600
-    assert [config.name for config in list_sets(None)] == ["007", "local"]
+    assert [config.name for config in list_sets(None, pytest.fail)] == ["007", "local"]
     delete_set("007", None)
-    assert [config.name for config in list_sets(None)] == ["local"]
+    assert [config.name for config in list_sets(None, pytest.fail)] == ["local"]
+
+
+def test_a_broken_file_is_named_and_hides_no_other_set():
+    broken, warnings = create_set("broken", ["a"]).source, []
+    create_set("sound", ["b"])
+    broken.write_text("nodes: [a\n")
+    assert [config.name for config in list_sets(None, warnings.append)] == ["sound", "local"]
+    assert len(warnings) == 1 and str(broken) in warnings[0]
 
 
 def test_creating_again_needs_the_same_content():

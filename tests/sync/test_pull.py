@@ -31,6 +31,12 @@ def test_each_nodes_outputs_come_apart_and_only_once(world):
     assert [(node["fetched"], node["unchanged"]) for node in again["nodes"]] == [([], 1), ([], 1)]
 
 
+def test_a_bare_pull_names_the_isolated_jobs_of_the_chosen_nodes_alone(local_world):
+    jobs = [local_world.detach("--push", "--isolate", "--nodes", node, "--", "true") for node in local_world.nodes]
+    warning = local_world.spin("pull", "--nodes", "node0").stderr
+    assert [job in warning for job in jobs] == [True, False]
+
+
 def test_only_the_changed_part_of_a_file_comes_again(local_world):
     world, data = local_world, noise(3 * MB)
     put(world.workspace("node1"), {"ckpt/last.pt": data})
