@@ -43,6 +43,7 @@ class Credentials:
             self.client = _context(ssl.PROTOCOL_TLS_CLIENT, path)
         finally:
             os.unlink(path)
+        self.server.num_tickets = 0  # no session is ever resumed
 
 
 @functools.lru_cache(maxsize=None)
