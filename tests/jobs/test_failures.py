@@ -52,6 +52,12 @@ def test_on_end_runs_once_and_cannot_change_the_verdict(local_world):
     assert output.splitlines() == ["[node0] ended: succeeded", "[node0] spin: on_end exited with code 4"]
 
 
+def test_on_end_starts_a_line_of_its_own(local_world):
+    local_world.configure(on_end="echo ended")
+    local_world.spin("run", "--", "printf", "step 5")
+    assert local_world.spin("logs").stdout == "[node0] step 5\n[node0] ended\n"
+
+
 def test_a_restart_has_a_new_port_and_begins_when_the_last_attempt_is_gone(world):
     script = """
         echo "attempt $SPIN_ATTEMPT port $SPIN_MASTER_PORT"

@@ -51,6 +51,10 @@ class LogWriter:
             self._retry_at = now + 1
         self.size = end
 
+    def end_line(self) -> None:
+        if self.size and read(self._folder, self.size - 1, 1).data not in (b"", b"\n"):
+            self.write(b"\n")
+
     def recent(self) -> list[tuple[float, bytes]]:
         """The latest output with its monotonic times, from memory, so that a full disk hides no cause."""
         return list(self._recent.copy())

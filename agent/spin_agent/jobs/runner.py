@@ -65,6 +65,7 @@ class Runner:
         }
         shell = self._command.shell._replace(env=env, cwd=self._cwd)
         attempt = self.open(verdict["attempt"])
+        attempt.log.end_line()  # the job may have left a progress bar
         try:
             attempt.start(environment.Command(bash_or_sh(env), ["on_end", "-c", script], shell))
             attempt.wait(_ON_END_TIMEOUT)
