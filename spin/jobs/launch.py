@@ -162,10 +162,15 @@ class _Launch:
             return self._settle_routes({})
         if routes.problem:
             meets = options.torch_env and re.search(_NEEDS_RENDEZVOUS, " ".join(options.command))
-            would_hang = meets and not routes.master_reached and not self._ranks[0].address
+            may_hang, address = meets and not routes.master_reached, self._ranks[0].address
             needs_peers = options.restarts or options.stall_timeout or options.waits or options.needs
-            if would_hang or needs_peers:
+            if (may_hang and not address) or needs_peers:
                 raise routes.problem
+            if may_hang:  # the user named this address, and a firewall may be closing Spin's ports alone
+                self._target.reporter.warn(
+                    f"{address}, the `address:` of {self._ranks[0].name}, did not answer. If it is wrong, the ranks "
+                    "will wait for each other until torch gives up: stop the job, and correct it."
+                )
             self._target.reporter.warn(
                 f"{routes.problem.cause}, so the nodes cannot watch each other: one's failure stops the rest only "
                 "while `run`, `wait` or `logs --follow` is attached"

@@ -160,8 +160,8 @@ class _Puller:
                 retrying(lambda: self._fetch_all(lambda _: None))
             remove_tree(self._stage)
         except (OSError, Refusal) as error:
-            refusal = Refusal.of(error)
-            raise SpinError(f"here: {refusal.cause}", "Mend that and pull again; what has arrived is kept.") from None
+            refusal, advice = Refusal.of(error), "Mend that and pull again; what has arrived is kept."
+            raise SpinError(f"its files cannot be stored on this machine: {refusal.cause}", advice) from None
         finally:
             self._cache.write({"files": self._pulled})
             self._target.fleet.notify(self._node, "withdraw")

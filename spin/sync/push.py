@@ -133,8 +133,8 @@ def report_side_effects(reporter: Reporter, result: PushResult) -> None:
         if node.moved_aside:
             said[f"moved {name_some(node.moved_aside)} aside, to {node.aside}"].append(node.name)
         if node.running_jobs:
-            said[f"job {name_some(node.running_jobs)} is running in this workspace, and sees what is pushed"].append(
-                node.name
-            )
+            jobs = name_some(node.running_jobs)
+            subject = f"job {jobs} is" if len(node.running_jobs) == 1 else f"each of the jobs {jobs} is"
+            said[f"{subject} running in this workspace, and sees what is pushed"].append(node.name)
     for text, names in said.items():
         reporter.warn(f"{fold_names(names)}: {text}")

@@ -70,6 +70,13 @@ def test_where_peers_cannot_connect_the_controller_does_the_watching(own_world):
     assert blamed(world.json("jobs")["jobs"][0]) == ("node1", "exit")
 
 
+def test_a_given_address_that_does_not_answer_is_named_as_a_cause_of_waiting(own_world):
+    world = own_world(2)
+    world.configure(nodes=[{"host": "node0", "address": "10.77.9.98"}, "node1"])
+    stderr = world.spin("run", "--all", *sh("echo $MASTER_ADDR")).stderr
+    assert "10.77.9.98, the `address:` of node0, did not answer" in stderr
+
+
 def test_the_login_shell_finds_programs_and_a_sites_interface_stands(own_world):
     world = own_world(1)
     home = world.home("node0")
