@@ -43,6 +43,8 @@ class Trainer:
         self.model = model.to(world.device)
         self.steps_done = 0
         self.update_lock = threading.RLock()  # whoever holds it sees the state between two updates
+        self._on_gpu = world.device.type == "cuda"
+        self._saving_stream = torch.cuda.Stream() if self._on_gpu else None  # type: ignore[no-untyped-call]
 
         groups = [
             {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": recipe.weight_decay},
@@ -92,7 +94,7 @@ class Trainer:
     def _clip(self) -> float:
         self._scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        if self.world.device.type == "cpu":  # its norm loses digits over millions of elements, so go row by row
+        if not self._on_gpu:  # its norm loses digits over millions of elements, so go row by row
             gradients = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
         norm = get_total_norm(gradients)
         if self.recipe.grad_clip:
@@ -105,12 +107,12 @@ class Trainer:
         with self.update_lock:
             self._scaler.step(self.optimizer)
             self._scaler.update()
+            if self._on_gpu:
+                torch.cuda.synchronize()
             self.steps_done += 1
         self.optimizer.zero_grad()
 
     def _speed(self, batch: Batch, started: float) -> dict[str, float]:
-        if self.world.device.type == "cuda":
-            torch.cuda.synchronize()
         seconds = time.perf_counter() - started
         tokens_per_s = batch[0].numel() / seconds
         speed = {"ms": 1000 * seconds, "tokens_per_s": tokens_per_s * self.world.size}
@@ -133,12 +135,15 @@ class Trainer:
         return nullcontext() if self._dtype == torch.float32 else torch.autocast(self.world.device.type, self._dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "step": self.steps_done,
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scaler": self._scaler.state_dict(),
-        }
+        """Its tensors are on the CPU, so that a checkpoint also opens on a laptop."""
+        # The usual stream may be waiting for ever, in a collective with a peer that is gone.
+        with torch.cuda.stream(self._saving_stream) if self._saving_stream else nullcontext():
+            return {
+                "step": self.steps_done,
+                "model": _on_cpu(self.model.state_dict()),
+                "optimizer": _on_cpu(self.optimizer.state_dict()),
+                "scaler": self._scaler.state_dict(),
+            }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done = state["step"]
@@ -147,6 +152,12 @@ class Trainer:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+
+def _on_cpu(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _on_cpu(value) for key, value in state.items()}
+    return state.cpu() if isinstance(state, torch.Tensor) else state
 
 
 def _distribute(model: GPT, device: torch.device) -> DistributedDataParallel:
