@@ -1,7 +1,8 @@
-"""Training speed of the examples' core against Hugging Face's GPT2LMHeadModel with default AdamW, on the CPU.
+"""Training speed of the examples' core against Hugging Face's GPT2LMHeadModel with default AdamW.
 
-Both train the same shape in float32, without dropout, on the same batch. Their steps alternate, so that other load on
-the machine falls on both alike, and the medians are compared. Run it as `python -m benchmarks.training`.
+Both train the same shape, without dropout, on the same batch: in float32 on the CPU, or with --gpu in bfloat16 and
+compiled. Their steps alternate, so that other load on the machine falls on both alike, and the medians are compared.
+Run it as `python -m benchmarks.training`.
 """
 
 import argparse
@@ -42,12 +43,18 @@ class Shape:
     batch: int
     length: int
     timed_steps: int
+    on_gpu: bool = False
 
 
 SHAPES = {
     "nanogpt-cpu": Shape(vocab_size=65, layers=4, heads=4, width=128, batch=12, length=64, timed_steps=100),
     "bpe": Shape(vocab_size=16384, layers=6, heads=8, width=480, batch=1, length=1024, timed_steps=9),
     "gpt2-124m": Shape(vocab_size=50257, layers=12, heads=12, width=768, batch=4, length=64, timed_steps=9),
+}
+GPU_SHAPES = {
+    "gpt2-124m": Shape(
+        vocab_size=50257, layers=12, heads=12, width=768, batch=64, length=1024, timed_steps=30, on_gpu=True
+    ),
 }
 
 
@@ -62,8 +69,9 @@ def our_step(shape: Shape, batch: Batch) -> Step:
         bias=True,  # biases and the tanh make it GPT-2's architecture exactly
         tanh_gelu=True,
     )
+    recipe = Recipe(weight_decay=0.01, dtype="bfloat16" if shape.on_gpu else "float32", compile=shape.on_gpu)
     with redirect_stdout(io.StringIO()):
-        trainer = Trainer(World(), GPT(config), Recipe(weight_decay=0.01))
+        trainer = Trainer(World(device=batch[0].device), GPT(config), recipe)
     return lambda: trainer.step(batch, LEARNING_RATE)
 
 
@@ -79,13 +87,20 @@ def their_step(shape: Shape, batch: Batch) -> Step:
         attn_pdrop=0.0,
         use_cache=False,
     )
-    model: torch.nn.Module = transformers.GPT2LMHeadModel(config)
+    model: torch.nn.Module = transformers.GPT2LMHeadModel(config).to(batch[0].device)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=LEARNING_RATE)
 
-    def step() -> None:
-        model(batch[0], labels=batch[0]).loss.backward()  # it shifts the labels itself
+    @torch.compile(disable=not shape.on_gpu)
+    def loss_of(ids: torch.Tensor) -> torch.Tensor:
+        return model(ids, labels=ids).loss  # it shifts the labels itself
+
+    def step() -> float:
+        with torch.autocast(batch[0].device.type, torch.bfloat16, enabled=shape.on_gpu):
+            loss = loss_of(batch[0])
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.item()  # waits for the GPU
 
     return step
 
@@ -93,6 +108,7 @@ def their_step(shape: Shape, batch: Batch) -> Step:
 def measure(shape: Shape) -> tuple[float, float]:
     """Our tokens per second, and theirs."""
     rows = torch.randint(shape.vocab_size, (shape.batch, shape.length + 1), generator=torch.Generator().manual_seed(0))
+    rows = rows.to("cuda" if shape.on_gpu else "cpu")
     batch = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
     seconds: dict[Step, list[float]] = {our_step(shape, batch): [], their_step(shape, batch): []}
     for _ in range(WARM_UP_STEPS + shape.timed_steps):
@@ -108,16 +124,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", action="append", choices=SHAPES, help="measure only this; may be repeated")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--gpu", action="store_true", help="GPT-2 124M at context 1024, on a GPU of 80 GB")
     args = parser.parse_args()
+    if args.gpu and (args.shape or not torch.cuda.is_available()):
+        parser.error("--gpu needs a GPU, and takes no --shape")
+    shapes = GPU_SHAPES if args.gpu else SHAPES
     torch.set_num_threads(args.threads)
     logging.getLogger("transformers").setLevel(logging.ERROR)
 
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{versions}, {args.threads} thread(s), load average {os.getloadavg()[0]:.1f}")
+    processor = torch.cuda.get_device_name() if args.gpu else f"{args.threads} thread(s)"
+    print(f"{versions}, {processor}, load average {os.getloadavg()[0]:.1f}")
     print(f"{'shape':<12}{'ours tok/s':>12}{'theirs tok/s':>14}{'ratio':>8}")
     missed = False
-    for name in args.shape or SHAPES:
-        ours, theirs = measure(SHAPES[name])
+    for name in args.shape or shapes:
+        ours, theirs = measure(shapes[name])
         verdict = "" if ours >= TARGET * theirs else f"  below the target of {TARGET}"
         missed |= bool(verdict)
         print(f"{name:<12}{ours:>12.0f}{theirs:>14.0f}{ours / theirs:>8.2f}{verdict}", flush=True)
