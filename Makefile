@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-clusters lint bench chaos reference
+.PHONY: demo test test-slow test-clusters test-gpu lint bench chaos reference
 
 demo: .venv/.train
 	$(BIN)/spinctl demo
@@ -12,10 +12,15 @@ test: .venv/.dev
 	$(PYTEST)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not clusters"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not clusters and not gpu"
 
 test-clusters: .venv/.dev
 	$(BIN)/pytest -m "clusters and not slow"
+
+# The launcher's tests look at who holds the GPU, so they have it to themselves.
+test-gpu: .venv/.dev
+	$(PYTEST) -m gpu tests/examples
+	$(BIN)/pytest -m gpu tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check

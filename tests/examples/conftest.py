@@ -13,6 +13,7 @@ from pydoc_data.topics import topics
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from tests import first_gpu
 from tests.examples.nodes import EXAMPLES, FORKS, Job
 
 sys.path.insert(0, str(EXAMPLES))  # as `python train.py` has it
@@ -48,7 +49,13 @@ def offline():
 
 
 @pytest.fixture
-def start(fork_server, offline, tmp_path):
+def device():
+    """`on_every_device` overrides this."""
+    return "cpu"
+
+
+@pytest.fixture
+def start(fork_server, offline, tmp_path, device):
     """start("train.py --steps 3", "a", "b") runs that on two nodes, whose folders are tmp_path/a and tmp_path/b."""
     jobs = []
     defaults = offline | {
@@ -56,6 +63,8 @@ def start(fork_server, offline, tmp_path):
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
+    if device == "cuda":
+        defaults |= first_gpu.ENV
 
     def start(command, *nodes, env=None, torchrun=0):
         jobs.append(Job([tmp_path / node for node in nodes], command, env=defaults | (env or {}), torchrun=torchrun))

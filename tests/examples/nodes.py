@@ -15,10 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
+
+from tests import first_gpu
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FORKS = multiprocessing.get_context("forkserver")
 PATIENCE_SECONDS = 280
+
+on_every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Job:
@@ -31,12 +36,12 @@ class Job:
             folder.mkdir(parents=True, exist_ok=True)
             log.touch()
             script, *args = command.replace("$NODE_RANK", str(rank)).split()
-            argv, variables = [str(EXAMPLES / script), *args], {}
+            argv, variables = [str(EXAMPLES / script), *args], {first_gpu.HOST_ID: folder.name}
             if torchrun:
                 flags = f"--nnodes={count} --node_rank={rank} --nproc_per_node={torchrun} --master_port={port}"
                 argv = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", *flags.split(), *argv]
             elif count > 1:
-                variables = {"RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+                variables |= {"RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             environment = {name: str(value) for name, value in (os.environ | variables | (env or {})).items()}
             self._processes.append(FORKS.Process(target=_be_node, args=(folder, log, argv, environment)))
             self._processes[-1].start()

@@ -34,6 +34,24 @@ def test_attention_matches_its_plain_formula_with_gradients(softmax1, length):
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (fused, plain)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("softmax1", [False, True])
+@pytest.mark.parametrize("head_width", [60, 64, 128])  # those of the full-size presets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_gpus_fused_kernels_match_the_plain_formula(softmax1, head_width, dtype):
+    *inputs, upstream = torch.randn(4, 2, 3, 256, head_width, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+    def output_and_gradients(attention, *place):
+        placed = [tensor.to(*place).requires_grad_() for tensor in inputs]
+        output = attention(*placed)
+        return torch.stack([output, *torch.autograd.grad(output, placed, upstream.to(*place))]).cpu().double()
+
+    fused = output_and_gradients(lambda *qkv: attend(*qkv, softmax1=softmax1), "cuda")
+    plain = output_and_gradients(lambda *qkv: plain_attention(*qkv, int(softmax1)), torch.float64)
+    errors = (fused - plain).flatten(1).norm(dim=1) / plain.flatten(1).norm(dim=1)
+    assert errors.max() < max(torch.finfo(dtype).eps, 1e-5)  # the other arm's formula is off by 0.1
+
+
 @pytest.mark.parametrize("softmax1", [False, True])
 def test_a_token_sees_itself_and_nothing_later(softmax1):
     model, changed = GPT(replace(CONFIG, softmax1=softmax1)), BATCH[0].clone()

@@ -10,8 +10,10 @@ import torch
 
 from core import checkpoint
 from core.errors import UserError
+from tests.examples.nodes import on_every_device
 
-TRAIN = "train.py --layers 1 --width 16 --context 8 --batch_size 2 --dropout 0.1 --log_every 1 --warmup_steps 100000"
+TRAIN = "train.py --preset tiny --layers 1 --width 16 --context 8 --batch_size 2 --dropout 0.1 --log_every 1"
+TRAIN += " --warmup_steps 100000"
 ENDLESS = f"{TRAIN} --steps 1000000 --checkpoint_every 1000000"
 CHECKPOINT = "ckpt/shakespeare_transformer.pt"
 TERMINATED = 128 + signal.SIGTERM
@@ -30,6 +32,7 @@ def attempt(job_id, number):
     return {"SPIN_JOB_ID": job_id, "SPIN_ATTEMPT": number}
 
 
+@on_every_device
 def test_term_on_one_node_saves_the_same_step_on_all(start):
     job = start(ENDLESS, "a", "b").wait_for_step(3)
     job.signal(1, signal.SIGTERM)
@@ -38,6 +41,7 @@ def test_term_on_one_node_saves_the_same_step_on_all(start):
     assert saved(job, 0)["step"] == saved(job, 1)["step"] == max(job.values())
 
 
+@on_every_device
 def test_term_saves_while_blocked_on_a_silent_peer(start):
     job = start(ENDLESS, "a", "b").wait_for_step(3)
     job.signal(1, signal.SIGSTOP)  # like a pulled cable: the connection stays open, and nothing comes
@@ -47,6 +51,7 @@ def test_term_saves_while_blocked_on_a_silent_peer(start):
     assert saved(job)["step"] == max(job.values())
 
 
+@on_every_device
 def test_losing_a_peer_saves_and_fails(start):
     job = start(ENDLESS, "a", "b").wait_for_step(3)
     job.signal(1, signal.SIGKILL)
@@ -118,6 +123,13 @@ def test_an_unusable_checkpoint_on_one_node_is_a_clear_error_on_all(start, give,
     start(resume, "d", "a").fails(f"on rank 1, .* has format {checkpoint.FORMAT + 1}")
     path.write_bytes(path.read_bytes()[:1000])
     start(resume, "d", "a").fails("on rank 1, .* is damaged")
+
+
+@on_every_device
+def test_a_checkpoint_opens_without_a_gpu(start, device):
+    job, places = start(f"{TRAIN} --steps 2", "a").succeeds(), set()
+    torch.load(job.folders[0] / CHECKPOINT, map_location=lambda storage, place: places.add(place) or storage)
+    assert f"device={device}" in job.output() and places == {"cpu"}
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

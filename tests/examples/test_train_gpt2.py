@@ -6,6 +6,7 @@ import train_gpt2
 from core import gpt2_tokenizer, token_files
 from core.files import sha256
 from tests.examples import gpt2_reference as reference
+from tests.examples.nodes import on_every_device
 
 
 @pytest.fixture
@@ -15,6 +16,7 @@ def small(small_gpt2, give, text):
 
 
 @pytest.mark.slow
+@on_every_device
 @pytest.mark.parametrize("nodes", ["a", "ab"], ids=["one rank", "two nodes"])
 def test_the_published_weights_give_the_reference_losses(real_gpt2, start, give, nodes):
     give("a", "data/input.txt", reference.text())

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-SHAPE = "--layers 1 --heads 2 --width 16 --context 8"
+from tests.examples.nodes import on_every_device
+
+pytestmark = on_every_device
+
+SHAPE = "--preset tiny --layers 1 --heads 2 --width 16 --context 8"
 
 
 @dataclass
