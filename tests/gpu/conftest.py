@@ -12,9 +12,9 @@ from tests.gpu.card import holders
 
 @pytest.fixture
 def world(own_world):
-    """Two SSH hosts on loopback, which both see the first GPU. It must be free before the test, and after it."""
+    """Two SSH hosts (of three) on loopback, which all see the first GPU. It must be free before the test, and after."""
     assert holders() == [], "something else is using the GPU"
-    world = own_world(2, kind=LoopbackCluster, transport="openssh" if shutil.which("ssh") else "asyncssh")
+    world = own_world(3, kind=LoopbackCluster, transport="openssh" if shutil.which("ssh") else "asyncssh")
     driver = {name: world.env[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     for node in world.nodes:
         exports = driver | first_gpu.ENV | {first_gpu.HOST_ID: node}
@@ -22,5 +22,7 @@ def world(own_world):
         (world.home(node) / ".profile").write_text("".join(lines))
     world.write({"worker.py": Path(__file__).with_name("worker.py").read_text()})
     world.spin("push")
+    world.nodes = world.nodes[:2]
+    world.configure(nodes=world.nodes)
     yield world
     wait_until(lambda: not holders(), "the GPU to be free")

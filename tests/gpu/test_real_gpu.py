@@ -77,10 +77,11 @@ def test_the_rank_that_failed_is_named_and_its_peer_leaves_the_collective(world,
     assert states(info)["node0"] == "stopped" and holders() == []
 
 
-def test_a_stall_points_at_the_rank_that_the_other_waits_for(world):
+def test_a_stall_points_at_the_rank_that_the_others_wait_for(world):
+    world.configure(nodes=world.cluster.names)
     # The imports print as they go, so that a slow start is no stall.
     command = ["-e", "PYTHONPROFILEIMPORTTIME=1", "--", "torchrun", "worker.py", "hang"]
     info = world.json("wait", world.detach("--all", "--stall-timeout", "8", *command), code=124)
-    assert blamed(info) == ("node1", "stall"), info["cause"]
+    assert blamed(info) == ("node2", "stall"), info["cause"]
     assert info["cause"]["lines"][1].endswith("in dawdle")
     assert holders() == []

@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from spin_agent.jobs.verdict import group_stacks
 from tests.jobs.support import Gate, blamed, lines_of, sh, start
 
 WORKER = """
@@ -43,6 +46,11 @@ def test_asking_disturbs_neither_the_job_nor_its_own_sitecustomize(local_world, 
     assert "<string>:1 in <module>" in asked.stdout
 
 
+def test_of_two_workers_the_one_that_does_not_answer_is_the_odd_one():
+    stacks = [{"node": "waiting", "frames": ["train.py:9 in step"]}, {"node": "frozen", "frames": []}]
+    assert [group[0]["node"] for group in group_stacks(stacks)] == ["frozen", "waiting"]
+
+
 def test_a_job_without_python_says_so(local_world):
     start(local_world, *sh("echo up; exec sleep 600"))
     assert "no Python process" in local_world.spin("stacks", code=1).stderr
@@ -56,6 +64,13 @@ def test_a_stall_fails_the_job_with_the_stacks_in_its_verdict(local_world):
     info = local_world.json("wait", job, code=124)
     assert blamed(info) == ("node1", "stall")
     assert info["cause"]["lines"][1] == "  worker.py:12 in holding_the_gil"
+
+
+def test_a_stall_singles_out_no_worker_when_the_stacks_are_equally_odd(local_world):
+    local_world.write({"worker.py": WORKER})
+    job = local_world.detach("--all", "--push", "--stall-timeout", "3", "--", "python3", "worker.py")
+    message = local_world.json("wait", job, code=124)["cause"]["message"]
+    assert re.search(r"either pid \d+ on node0 or pid \d+ on node1 may be holding up the other$", message)
 
 
 def test_a_job_in_which_only_one_node_prints_is_left_alone(ssh_world):

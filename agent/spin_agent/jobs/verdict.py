@@ -77,11 +77,7 @@ def group_stacks(stacks: Iterable[Stack]) -> list[list[Stack]]:
     groups: dict[tuple[str, ...], list[Stack]] = {}
     for stack in stacks:
         groups.setdefault(tuple(stack["frames"]), []).append(stack)
-
-    def is_waiting(group: list[Stack]) -> bool:
-        return any("torch/distributed/" in frame or "torch/autograd/" in frame for frame in group[0]["frames"][:1])
-
-    return sorted(groups.values(), key=lambda group: (len(group), is_waiting(group)))
+    return sorted(groups.values(), key=_ordinariness)
 
 
 def describe_stacks(groups: Sequence[Sequence[Stack]], depth: int | None = None) -> list[str]:
@@ -92,6 +88,12 @@ def describe_stacks(groups: Sequence[Sequence[Stack]], depth: int | None = None)
         frames = group[0]["frames"][:depth] or ["(no answer: it is stopped, or stuck in the kernel)"]
         lines.extend(f"  {frame}" for frame in frames)
     return lines
+
+
+def _ordinariness(group: Sequence[Stack]) -> tuple[int, bool, bool]:
+    frames = group[0]["frames"]
+    is_waiting = any("torch/distributed/" in frame or "torch/autograd/" in frame for frame in frames[:1])
+    return len(group), is_waiting, bool(frames)  # no frames: it is stopped, or stuck in the kernel
 
 
 def _worker_name(stack: Stack) -> str:
@@ -133,8 +135,11 @@ def _stall(rules: Rules, evidence: Sequence[Evidence]) -> tuple[str, Fault]:
     if len(groups) < 2:
         return next(item.node for item in evidence if item.outcome["halted_by"]), found
     odd = groups[0][0]
-    found["worker"] = odd["rank"]
-    found["message"] += f"; {_worker_name(odd)} is not where the others are"
+    if _ordinariness(groups[0]) == _ordinariness(groups[1]):  # NCCL waits at the next use of a tensor, in anyone's code
+        found["message"] += f"; either {_worker_name(odd)} or {_worker_name(groups[1][0])} may be holding up the other"
+    else:
+        found["worker"] = odd["rank"]
+        found["message"] += f"; {_worker_name(odd)} is not where the others are"
     return odd["node"], found
 
 
