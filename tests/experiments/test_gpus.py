@@ -1,8 +1,12 @@
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
+import pytest
+
+import spin_agent
 from tests.cluster import wait_until
 from tests.fake_gpus import FakeGpus
 from tests.jobs.support import until
@@ -45,10 +49,15 @@ def test_a_missing_program_is_found_out_before_queueing(local_world, gpus):
     assert local_world.json("jobs")["jobs"] == []
 
 
-def test_the_queue_is_first_come_first_served(local_world, gpus, tmp_path):
+@pytest.mark.parametrize("upgraded", [False, True], ids=["one version", "across an upgrade"])
+def test_the_queue_is_first_come_first_served(local_world, gpus, tmp_path, upgraded):
     holder = hold(local_world, "--nodes", "1", "--gpus", "1")
     log = f"echo $0 >> {tmp_path}/$SPIN_NODE_NAME"
     large = local_world.detach("--all", "--gpus", "2", "--queue", "--", "sh", "-c", log, "large")
+    if upgraded:
+        agent = shutil.copytree(Path(spin_agent.__file__).parent, tmp_path / "next/spin_agent")
+        (agent / "news.py").write_text("# so that this is another version")
+        local_world.env["PYTHONPATH"] = str(agent.parent)
     small = local_world.detach("--nodes", "1", "--gpus", "1", "--queue", "--", "sh", "-c", log, "small")
     assert [state(local_world, job) for job in (large, small)] == ["queued", "queued"]
     assert large in local_world.spin("run", "--nodes", "1", "--gpus", "1", "--", "true", code=125).stderr

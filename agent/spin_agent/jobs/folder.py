@@ -105,6 +105,16 @@ def running_in(places: Places, workspace: str | None) -> list[dict[str, object]]
     ]
 
 
+def queued_elsewhere(places: Places) -> list[Spec]:
+    """The jobs that wait for this node's GPUs in another agent than this one."""
+    return [
+        spec
+        for spec, state in _unfinished(places, None)
+        if state["queued"] and spec["gpus"] and places.node in state["plan"]["ranks"]
+        if state["supervisor"][1] != os.getpid() and is_supervised(state)
+    ]
+
+
 def running_nearby(places: Places, workspace: str) -> list[str]:
     """The jobs that are using a workspace, from this node or from one that shares its home."""
     neighbours = [places._replace(node=name) for name in os.listdir(os.path.dirname(places.folder))]

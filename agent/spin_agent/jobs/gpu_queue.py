@@ -2,6 +2,8 @@
 
 A job may claim only what leaves enough free for every job ahead of it. So none is ever delayed by a later one; and
 since jobs join the queues of all their nodes in one order, none can wait for another in a circle.
+
+After an upgrade, the earlier version's agent still holds the jobs that it queued. They count as ahead of ours.
 """
 
 from __future__ import annotations
@@ -9,29 +11,47 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from typing import Callable, Mapping
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from ..channel import in_background
+from ..places import Places
 from ..refusal import Refusal
 from . import claims
 from .claims import Claim
+from .folder import queued_elsewhere
 from .model import Spec
 
 _TICK = 0.1
 _OTHERS_TICK = 0.6  # while someone else's process is in the way; each look costs two runs of nvidia-smi
 
 
-class Ticket:
-    """One job's wish for GPUs on this node."""
+class Wish(NamedTuple):
+    gpus: int
+    holder: str
 
-    def __init__(self, spec: Spec, env: Mapping[str, str]) -> None:
+
+class Ticket:
+    """One job's place in this node's queue."""
+
+    def __init__(self, spec: Spec, env: Mapping[str, str], places: Places) -> None:
         self.env = env
         self.cards = claims.usable(env)
-        self.count = min(spec["gpus"], len(self.cards)) if spec["gpus_optional"] else spec["gpus"]
-        self.holder = f"job {spec['id']} of {spec['owner']}"
+        self.count, self.holder = self._wish(spec)
+        self._places = places
+        self._earlier_elsewhere = {other["id"] for other in queued_elsewhere(places)}
         self.granted: Callable[[Claim], None] | None = None  # None while the job waits for something else
         if self.count > len(self.cards):
             raise Refusal(f"it has {len(self.cards)} GPUs, and the job asks for {self.count}", "Ask for fewer.")
+
+    def behind(self, ours: Sequence[Ticket]) -> list[Wish]:
+        """What is wanted by the jobs ahead of it: those of another version's agent, then `ours`."""
+        theirs = queued_elsewhere(self._places) if self._earlier_elsewhere else []
+        wishes = [self._wish(spec) for spec in theirs if spec["id"] in self._earlier_elsewhere]
+        return wishes + [Wish(other.count, other.holder) for other in ours]
+
+    def _wish(self, spec: Spec) -> Wish:
+        count = min(spec["gpus"], len(self.cards)) if spec["gpus_optional"] else spec["gpus"]
+        return Wish(count, f"job {spec['id']} of {spec['owner']}")
 
 
 class GpuQueue:
@@ -45,10 +65,11 @@ class GpuQueue:
         users = claims.used_by_others(ticket.env) if ticket.count else {}
         with self._lock:
             users.update(claims.claimed(ticket.cards))
-            if claim := _claim(ticket, users, sum(other.count for other in self._tickets)):
+            ahead = ticket.behind(self._tickets)
+            if claim := _claim(ticket, users, ahead):
                 return claim
             facts = [f"GPU {index} is held by {user}" for index, user in sorted(users.items())]
-            facts += [f"{other.holder} waits for {other.count}" for other in self._tickets[:3]]
+            facts += [f"{other.holder} waits for {other.gpus}" for other in ahead[:3]]
         raise Refusal(
             f"it cannot spare {ticket.count} of its GPUs: {'; '.join(facts)}", "Add --queue to wait for them."
         )
@@ -102,7 +123,7 @@ class GpuQueue:
         with self._lock:
             if ticket not in self._tickets or ticket.granted is None:
                 return True
-            ahead = sum(other.count for other in self._tickets[: self._tickets.index(ticket)])
+            ahead = ticket.behind(self._tickets[: self._tickets.index(ticket)])
             claim = _claim(ticket, {**users, **claims.claimed(ticket.cards)}, ahead)
             if claim:
                 self._tickets.remove(ticket)
@@ -110,7 +131,7 @@ class GpuQueue:
             return claim is not None
 
 
-def _claim(ticket: Ticket, users: Mapping[int, str], wanted_ahead: int) -> Claim | None:
+def _claim(ticket: Ticket, users: Mapping[int, str], ahead: Sequence[Wish]) -> Claim | None:
     free = [gpu for gpu in ticket.cards if gpu["index"] not in users]
-    fits = not ticket.count or len(free) >= wanted_ahead + ticket.count
+    fits = not ticket.count or len(free) >= sum(wish.gpus for wish in ahead) + ticket.count
     return claims.take(free, ticket.count, ticket.holder) if fits else None

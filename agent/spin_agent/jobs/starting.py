@@ -94,7 +94,7 @@ class StartService:
                 if workspace.pushed.read().snapshot != spec["snapshot"] or workspace.pushed.is_interrupted():
                     raise Refusal("a push changed the workspace while the job was starting", "Run it again.")
                 unseen = isolation.isolate(workspace, spec) if spec["isolate"] else []
-            ticket = Ticket(spec, base_env) if spec["gpus"] else None
+            ticket = Ticket(spec, base_env, self._places) if spec["gpus"] else None
             if spec["waits"]:
                 self._rehearse(spec, seat, workspace)
                 self._room.jobs[spec["id"]] = WaitingJob(self._room.surroundings(), spec, seat, ticket)
