@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from spin.sync.results import PushResult
     from spin.syncset import SyncSet
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "Checkup",
     "CleanResult",
