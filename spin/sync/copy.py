@@ -62,7 +62,8 @@ def _on_node(target: Target, path: str, node: Node, token: str) -> Content:
     where = {"workdir": target.workdir, "job": None}
     listing = target.fleet.call(node, "list", **where, paths=[path], recursive=True)
     if not listing["matched"]:
-        raise SpinError(f"{path} is not in the workspace", "`spinctl ls` shows what is.", nodes=[node.name])
+        advice = "`spinctl ls` shows what is. For an isolated job's output, `pull --job` it, then copy it from local."
+        raise SpinError(f"{path} is not in the workspace", advice, nodes=[node.name])
     paths = [name for name, kind, _ in listing["files"] if kind != "other"]
     link = target.fleet.link(node)
     links = [name for name, kind, _ in listing["files"] if kind == "link"]

@@ -100,8 +100,12 @@ def _pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, op
         for path, kind, signature in listing["files"]:
             if (first := seen.setdefault((path, *signature), node.name)) != node.name:
                 pullers[node].result.shared_with = first
+            elif kind == "link" and path in (paths or ()):  # it would have been followed
+                pullers[node].result.skipped[path] = "it is a link that leads nowhere"
             elif kind != "other":
                 pullers[node].consider(path, kind, signature)
+        if paths:
+            pullers[node].name_leftovers(paths, {path for path, _, _ in listing["files"]})
 
     errors = dict(listings.errors)
     if options.dry_run:
@@ -141,6 +145,16 @@ class _Puller:
             self.wanted[path] = signature[0]
             if kind == "link":
                 self._links.add(path)
+
+    def name_leftovers(self, named: Sequence[str], listed: set[str]) -> None:
+        """They may be the only copies, so they stay. But two checkpoints' shards must not mix in silence."""
+        gone = [path for path in self._pulled if listed.isdisjoint([path, *manifest.ancestors(path)])]
+        # Not a named path itself: that was a link, and is now to become its folder.
+        left = [path for path in gone if path not in named and manifest.is_within(path, named)]
+        if left := list(filter(self._local_signature, left)):
+            self._target.reporter.warn(
+                f"{self._node.name} no longer has {name_some(left)}, which an earlier pull left in {self._folder}"
+            )
 
     def _was_followed(self, link: str) -> bool:
         """Whether an earlier pull brought what this link leads to. The link must not replace that only copy."""
@@ -182,6 +196,8 @@ class _Puller:
         donors = chunks.ChunkIndex()
         for path in paths:
             self.result.skipped.pop(path, None)
+            if path in offered:
+                self._remove_own_link_above(path)
             if path not in offered:
                 self.result.skipped[path] = str(offer.header["skipped"].get(path))
             elif (local := self._local_entry(path)) and local.same_bytes(offered[path]):
@@ -239,14 +255,23 @@ class _Puller:
         self._pulled[path] = [signature, self._local_signature(path)]
         self.result.fetched.append(path)
 
+    def _remove_own_link_above(self, path: str) -> None:
+        """A link that an earlier pull brought gives way to the folder that it stands for."""
+        above = self._obstacle(path)
+        if above and above != path and os.path.islink(f"{self._folder}/{above}") and self._is_as_pulled(above):
+            os.unlink(f"{self._folder}/{above}")
+            del self._pulled[above]
+
+    def _is_as_pulled(self, path: str) -> bool:
+        return path in self._pulled and self._local_signature(path) == self._pulled[path][1]
+
     def _obstacle(self, path: str) -> str | None:
         """Return what is in the way: a file or link above the path, or something at it that no pull put there."""
         for folder in reversed(list(manifest.ancestors(path))):
             above = f"{self._folder}/{folder}"
             if os.path.islink(above) or (os.path.lexists(above) and not os.path.isdir(above)):
                 return folder
-        present = self._local_signature(path)
-        return path if present and present != self._pulled.get(path, [None, None])[1] else None
+        return path if self._local_signature(path) and not self._is_as_pulled(path) else None
 
     def _local_signature(self, path: str) -> list[int] | None:
         try:

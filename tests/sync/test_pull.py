@@ -59,6 +59,25 @@ def test_a_named_link_brings_its_file_and_others_stay_links(local_world, tmp_pat
     assert pulled(world) == {"node0/ckpt/100.pt": b"weights", "node0/ckpt/latest.pt": "100.pt"}
 
 
+def test_a_linked_folder_replaces_its_pulled_link_and_mixes_no_checkpoints_in_silence(local_world):
+    world, there = local_world, local_world.workspace("node0")
+    put(there, {"ck/1/model": b"1", "ck/1/shard": b"1", "ck/2/model": b"2"})
+    (there / "ck/latest").symlink_to("1")
+    world.spin("pull")
+    assert "no longer has" not in world.spin("pull", "ck/latest").stderr
+    (there / "ck/latest").unlink()
+    (there / "ck/latest").symlink_to("2")
+    assert "node0 no longer has ck/latest/shard," in world.spin("pull", "ck/latest").stderr
+    assert contents(world.project / "spin-out/node0/ck/latest") == {"model": b"2", "shard": b"1"}
+    assert contents(world.project / "spin-out/node0/ck/1") == {"model": b"1", "shard": b"1"}
+
+
+def test_a_named_link_that_leads_nowhere_is_no_success(local_world):
+    put(local_world.workspace("node0"), {"other": b""})
+    (local_world.workspace("node0") / "last.pt").symlink_to("gone.pt")
+    assert "leads nowhere" in local_world.spin("pull", "last.pt", code=1).stderr
+
+
 def test_what_came_through_a_link_is_not_replaced_by_the_link(local_world):
     world, there = local_world, local_world.workspace("node0")
     put(there, {"data/9/model.pt": b"weights"})
