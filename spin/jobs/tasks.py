@@ -46,19 +46,28 @@ def earlier_runs(target: Target, catalog: Catalog, name: str, nodes: Sequence[No
     """Return None if a need must run; else the jobs of it that are still to end on these nodes, if any."""
     task = target.config.tasks[name]
     remaining = list(nodes)
-    unfinished = []
+    unfinished, doubts = [], []
     for job in catalog.jobs:  # newest first
         if job.task != name or job.command[2] not in (task.run, _with_arguments(task)):
             continue
         covered = [node for node in remaining if any(node.name == other.name for other in job.nodes)]
-        if not covered or job.state not in ("succeeded", "running", "queued"):
+        if not covered:
             continue
+        if job.state not in ("succeeded", "running", "queued"):
+            doubts.append(f"the later job {job.id} of {name} did not succeed, and may have spoilt its outputs")
+            continue
+        if job.isolated and not job.is_over:
+            doubts.append(f"job {job.id} of {name} is isolated: only what it writes in `shared` paths will be seen")
         if job.isolated and job.is_over and _has_own_outputs(target, job.id, covered):
             target.reporter.note(f"{name} runs again, since its outputs are in the folder of the isolated job {job.id}")
             return None
         remaining = [node for node in remaining if node not in covered]
         unfinished += [] if job.is_over else [catalog.specs[job.id]]
-    return None if remaining else unfinished
+    if remaining:
+        return None
+    if doubts:  # running it again unasked could cost a day, or overwrite a good checkpoint
+        target.reporter.warn(doubts[0])
+    return unfinished
 
 
 def _has_own_outputs(target: Target, job: str, nodes: Sequence[Node]) -> bool:

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from tests.cluster import wait_until
-from tests.jobs.support import until
+from tests.jobs.support import Gate, until
 
 
 def define(world, **tasks):
@@ -148,6 +148,24 @@ def test_a_need_whose_outputs_stayed_in_an_isolated_folder_runs_again(local_worl
     local_world.spin("task", "use")
     said = local_world.spin("task", "use").stderr
     assert "make runs again" in said and "fetch has succeeded before" in said
+
+
+def test_a_skipped_need_whose_later_run_failed_is_warned_of(local_world):
+    define(local_world, prepare='[ -z "$FAIL" ]', train={"run": "true", "needs": "prepare"})
+    assert "did not succeed" not in local_world.spin("task", "train").stderr
+    local_world.spin("task", "prepare", "-e", "FAIL=1", code=1)
+    said = local_world.spin("task", "train").stderr
+    assert "prepare has succeeded before" in said and "of prepare did not succeed" in said
+
+
+def test_waiting_for_an_isolated_need_warns_that_its_outputs_stay_apart(local_world):
+    gate = Gate(local_world)
+    define(local_world, slow=gate.wait, use={"run": "true", "needs": "slow"})
+    local_world.spin("task", "slow", "-d", "--isolate")
+    said = local_world.spin("task", "use", "-d").stderr
+    gate.open()
+    local_world.spin("wait")
+    assert "of slow is isolated" in said
 
 
 def test_a_failing_line_fails_a_task_and_a_comment_takes_no_arguments(local_world):
