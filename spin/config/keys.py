@@ -84,7 +84,11 @@ KEYS = {
 
 
 def read_settings(fields: Mapping[str, Value]) -> Settings:
-    return {key: KEYS[key].read(value) for key, value in fields.items()}
+    settings: Settings = {key: KEYS[key].read(value) for key, value in fields.items()}
+    if "shared" in fields:
+        folders = [item for item in fields["shared"].items() if item.text().endswith("/")]
+        settings["shared_folders"] = _shared(Value(folders))
+    return settings
 
 
 def build_set(name: str, definition: Value, defaults: Settings, source: Path | None) -> SetConfig:

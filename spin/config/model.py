@@ -72,3 +72,4 @@ class SetConfig:
     lost_after: float = 12.0  # seconds of silence after which a node is lost
     log_limit: int = 1 << 30  # bytes of output kept per node and attempt
     source: Path | None = None  # the file that defines the set; None for the built-in `local`
+    shared_folders: tuple[str, ...] = ()  # those of `shared` that were written with a final slash

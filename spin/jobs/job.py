@@ -162,6 +162,8 @@ class Job:
         """Fetch paths from where the job ran; with none, all that it wrote."""
         from spin.sync.pull import PullOptions, pull
 
+        if not self._spec["isolate"]:
+            self._target.reporter.note(f"job {self.id} was not isolated, so this fetches what its workspace holds now")
         options = PullOptions(self._spec["folder"], self._target.destination(to, self.id), dry_run, force, live)
         return pull(self._target, self._choose(nodes), self._target.locate(paths) or None, options)
 

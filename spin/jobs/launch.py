@@ -239,7 +239,8 @@ class _Launch:
                 secrets=dict(self._options.secrets),
                 devices=None,
             )
-            return self._fleet.call(node, "prepare", spec=spec, seat=seat)
+            folders = self._target.config.shared_folders
+            return self._fleet.call(node, "prepare", spec=spec, seat=seat, shared_folders=folders)
 
         try:
             prepared = self._dropping_spares(each(self._members, prepare))

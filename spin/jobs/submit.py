@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from spin.config import Node, Task, fold_names
-from spin.errors import UsageError
+from spin.errors import UsageError, name_some
 from spin.jobs import secrets, tasks
 from spin.jobs.catalog import Catalog
 from spin.jobs.info import JobInfo
@@ -178,6 +178,14 @@ class Submission:
         warn, theirs = self._target.reporter.warn, {node.name for node in earlier.nodes}
         if not earlier.is_over:
             warn(f"job {earlier.id} is not over; its outputs are copied as they are now")
+        shared_then = self._catalog.specs[earlier.id]["shared"]
+        if not earlier.isolated:
+            warn(f"job {earlier.id} was not isolated, so its outputs are whatever its workspace holds now")
+        elif newly_shared := [path for path in self._target.config.shared if path not in shared_then]:
+            warn(
+                f"{name_some(newly_shared)} became `shared` after job {earlier.id}, so what that job wrote there is "
+                f"not copied; `pull --job {earlier.id}` fetches it"
+            )
         if strangers := [node.name for node in ranks if node.name not in theirs]:
             warn(f"job {earlier.id} did not run on {fold_names(strangers)}, so its outputs are not there")
 

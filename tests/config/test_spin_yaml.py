@@ -52,6 +52,7 @@ def test_every_key(load, root, home):
         activate=". .venv/bin/activate",
         env={"A": "top", "B": "own"},
         shared=("data/raw", "cache"),
+        shared_folders=("data/raw",),
         on_end=None,
         lost_after=60,
         log_limit=65536,
@@ -60,7 +61,9 @@ def test_every_key(load, root, home):
 
 
 def test_the_key_table_matches_the_model():
-    assert {field.name for field in fields(SetConfig)} - {"name", "source"} == KEYS.keys() - {"hostfile"}
+    assert {field.name for field in fields(SetConfig)} - {"name", "source", "shared_folders"} == KEYS.keys() - {
+        "hostfile"
+    }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

@@ -1,5 +1,7 @@
 """--isolate, shared: and --from."""
 
+import pytest
+
 from tests.cluster import wait_until
 from tests.jobs.support import Gate, lines_of, sh
 
@@ -99,5 +101,34 @@ def test_what_was_pushed_or_shared_since_wins_over_an_earlier_jobs_outputs(local
     world.spin("run", "--push", "--isolate", "--name", "j", "--", "sh", "-c", "mkdir cache; touch cache/small notes")
     world.configure(shared=["cache"])
     world.write({"cache/big": "", "notes/today": ""})
-    shown = world.spin("run", "--push", "--from", "j", "--", "find", "cache/", "notes", "-type", "f").stdout
-    assert lines_of("node0", shown) == ["cache/big", "notes/today"]
+    shown = world.spin("run", "--push", "--from", "j", "--", "find", "cache/", "notes", "-type", "f")
+    assert lines_of("node0", shown.stdout) == ["cache/big", "notes/today"]
+    assert "cache became `shared` after job" in shown.stderr
+
+
+@pytest.mark.parametrize("isolate", [["--isolate"], []], ids=["isolated", "in the workspace"])
+def test_from_never_writes_through_a_link_into_the_earlier_jobs_files(local_world, isolate):
+    world = local_world
+    first = (
+        "mkdir ck; echo A | tee ck/1.pt ck/2.pt; ln -s $PWD/ck/1.pt ck/last.pt; ln -s $PWD/ck latest; ln -s /usr out"
+    )
+    world.spin("run", "--push", *isolate, "--name", "a", *sh(first))
+    second = world.spin("run", "--from", "a", *sh("echo B | tee ck/last.pt latest/2.pt; cat ck/?.pt; readlink out"))
+    assert lines_of("node0", second.stdout) == ["B", "B", "B", "/usr"]
+    assert ("was not isolated" in second.stderr) == (not isolate)
+    assert lines_of("node0", world.spin("run", "--from", "a", *sh("cat ck/?.pt")).stdout) == ["A", "A"]
+
+
+def test_a_pushed_link_out_of_the_project_leads_to_the_same_place_and_is_no_output(local_world):
+    world, beside = local_world, f"{local_world.project.name}-datasets"
+    (world.project / "sets").symlink_to(f"../{beside}")
+    world.spin("run", "--push", *sh(f"mkdir ../{beside}; echo there > sets/a"))
+    assert world.spin("run", "--isolate", "--name", "j", "--", "cat", "sets/a").stdout == "[node0] there\n"
+    assert world.json("pull", "--job", "j")["nodes"][0]["fetched"] == []
+
+
+def test_a_final_slash_makes_a_shared_path_a_folder_whatever_its_name(local_world):
+    local_world.configure({"shared": ["models/llama-3.1/", "vocab.json"]})
+    local_world.spin("run", "--push", "--isolate", *sh("echo 1 > models/llama-3.1/a && echo 2 > vocab.json"))
+    workspace = local_world.workspace("node0")
+    assert [(workspace / name).read_text() for name in ("models/llama-3.1/a", "vocab.json")] == ["1\n", "2\n"]

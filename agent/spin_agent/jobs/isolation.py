@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from typing import Sequence
 
 from .. import records
 from ..sync import manifest
@@ -15,13 +16,13 @@ from .model import Spec
 _NAMED_OUTPUTS = 8
 
 
-def isolate(workspace: Workspace, spec: Spec) -> list[str]:
+def isolate(workspace: Workspace, spec: Spec, shared_folders: Sequence[str]) -> list[str]:
     """Make the copy, unless a node that shares the disk has. Return the workspace's outputs that it will not see."""
     folder = workspace.job_folder(spec["folder"])
     if not os.path.isdir(folder):
         unfinished = f"{folder}.tmp"
         try:
-            _fill(workspace, spec, unfinished)
+            _fill(workspace, spec, shared_folders, unfinished)
             os.rename(unfinished, folder)
         finally:
             remove_tree(unfinished)
@@ -43,20 +44,22 @@ def discard(workspace: Workspace, job: str) -> int:
     return freed
 
 
-def _fill(workspace: Workspace, spec: Spec, folder: str) -> None:
+def _fill(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], folder: str) -> None:
     remove_tree(folder)
     os.makedirs(folder)
     pushed = workspace.pushed.read().files
-    files = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
-    for path in files:
+    snapshot = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
+    files = dict(snapshot)
+    for path in snapshot:
         with contextlib.suppress(FileNotFoundError):
-            _copy(f"{workspace.root}/{path}", f"{folder}/{path}")
+            if _copy(workspace.root, path, folder):  # as recorded, or the link would count as the job's output
+                files[path] = manifest.read_entry(f"{folder}/{path}")[0]
     if spec["from_job"]:
-        _inherit(workspace, spec["from_job"], spec["shared"], files, folder)
+        _inherit(workspace, spec["from_job"], spec["shared"], snapshot, folder)
     for path in sorted(spec["shared"]):
         is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
         if not is_nested and not os.path.lexists(f"{folder}/{path}"):  # the earlier job may have replaced its link
-            _link(f"{workspace.root}/{path}", f"{folder}/{path}")
+            _link(f"{workspace.root}/{path}", f"{folder}/{path}", path in shared_folders)
     records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files, "shared": spec["shared"]})
 
 
@@ -70,20 +73,39 @@ def _inherit(workspace: Workspace, job: str, shared: list[str], pushed: manifest
         is_outdated = path in pushed and pushed[path] != began_with.get(path)
         clashes = path in pushed_folders or any(above in pushed for above in manifest.ancestors(path))
         if not (is_outdated or clashes or manifest.is_within(path, newly_shared)):
-            _copy(f"{source}/{path}", f"{folder}/{path}")
+            _copy(source, path, folder, is_output=True)
 
 
-def _copy(source: str, target: str) -> None:
-    # A copy and not a hard link, since either side may be written in place.
+def _copy(top: str, path: str, folder: str, is_output: bool = False) -> bool:
+    """Copy `path` from `top` into `folder`. Return whether it is a link that had to be rewritten."""
+    source, target = f"{top}/{path}", f"{folder}/{path}"
     os.makedirs(os.path.dirname(target), exist_ok=True)
     records.remove(target)
+    if os.path.islink(source) and (text := _moved_link(top, path, is_output)):
+        os.symlink(text, target)
+        return True
     if os.path.islink(source) or os.path.isfile(source):
-        shutil.copy2(source, target, follow_symlinks=False)
+        shutil.copy2(source, target, follow_symlinks=False)  # no hard link, since either may be written in place
+    return False
 
 
-def _link(source: str, target: str) -> None:
+def _moved_link(top: str, path: str, is_output: bool) -> str | None:
+    """What a link must say in the copy to mean what it meant in `top`, unless it says that already."""
+    text, parent = os.readlink(f"{top}/{path}"), os.path.dirname(path)
+    if not os.path.isabs(text):
+        leaves_top = os.path.normpath(os.path.join(parent, text)).partition("/")[0] == ".."
+        return os.path.normpath(os.path.join(os.path.realpath(top), parent, text)) if leaves_top else None
+    # Left as it is, `last.pt -> $PWD/9.pt` would have the new job write over the earlier one's checkpoint.
+    for spelling in (top, os.path.realpath(top)) if is_output else ():
+        inner = os.path.relpath(text, spelling)
+        if inner.partition("/")[0] not in ("..", manifest.PRIVATE):
+            return os.path.relpath(f"{top}/{inner}", f"{top}/{parent}")
+    return None
+
+
+def _link(source: str, target: str, is_folder: bool) -> None:
     # A job can create a file through a dangling link, but not a folder. A name with no suffix is taken for a folder.
     if not os.path.lexists(source):
-        os.makedirs(os.path.dirname(source) if os.path.splitext(source)[1] else source, exist_ok=True)
+        os.makedirs(source if is_folder or not os.path.splitext(source)[1] else os.path.dirname(source), exist_ok=True)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     os.symlink(source, target)

@@ -75,10 +75,10 @@ class StartService:
                 return
         self._queue_lock.callback(self._room.queue.submitting.release)
 
-    def _prepare(self, spec: Spec, seat: Seat) -> dict[str, Any]:
+    def _prepare(self, spec: Spec, seat: Seat, shared_folders: list[str]) -> dict[str, Any]:
         job = spec["id"]
         with _preparing.setdefault(job, threading.Lock()):
-            unseen = [] if job in _prepared_by else self._prepare_once(spec, seat)
+            unseen = [] if job in _prepared_by else self._prepare_once(spec, seat, shared_folders)
             _prepared_by[job] = self._session
         self._session.cleanup.callback(self._abandon_unless_resumed, spec)
         if not spec["waits"]:
@@ -86,14 +86,14 @@ class StartService:
         contact = self._room.contact(seat["pem"], spec["peer_ports"], spec["loopback"]) if seat["pem"] else None
         return {"contact": contact, "unseen": unseen}
 
-    def _prepare_once(self, spec: Spec, seat: Seat) -> list[str]:
+    def _prepare_once(self, spec: Spec, seat: Seat, shared_folders: list[str]) -> list[str]:
         workspace = Workspace(self._places.resolve(spec["workdir"]))
         base_env = seat["base_env"] = seat["base_env"] or self._login.get()
         try:
             with workspace.steady("a job that is starting"):
                 if workspace.pushed.read().snapshot != spec["snapshot"] or workspace.pushed.is_interrupted():
                     raise Refusal("a push changed the workspace while the job was starting", "Run it again.")
-                unseen = isolation.isolate(workspace, spec) if spec["isolate"] else []
+                unseen = isolation.isolate(workspace, spec, shared_folders) if spec["isolate"] else []
             ticket = Ticket(spec, base_env, self._places) if spec["gpus"] else None
             if spec["waits"]:
                 self._rehearse(spec, seat, workspace)
