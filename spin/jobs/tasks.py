@@ -54,7 +54,8 @@ def earlier_runs(target: Target, catalog: Catalog, name: str, nodes: Sequence[No
         if not covered:
             continue
         if job.state not in ("succeeded", "running", "queued"):
-            doubts.append(f"the later job {job.id} of {name} did not succeed, and may have spoilt its outputs")
+            if any(node.exit_code is not None or node.state == "lost" for node in job.nodes):  # else it never started
+                doubts.append(f"the later job {job.id} of {name} did not succeed, and may have spoilt its outputs")
             continue
         if job.isolated and not job.is_over:
             doubts.append(f"job {job.id} of {name} is isolated: only what it writes in `shared` paths will be seen")

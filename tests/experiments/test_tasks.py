@@ -158,6 +158,14 @@ def test_a_skipped_need_whose_later_run_failed_is_warned_of(local_world):
     assert "prepare has succeeded before" in said and "of prepare did not succeed" in said
 
 
+def test_a_later_run_that_never_started_spoils_nothing(local_world):
+    prepare = {"run": "true", "needs": "fetch"}
+    define(local_world, fetch='[ -z "$FAIL" ]', prepare=prepare, train={"run": "true", "needs": "prepare"})
+    local_world.spin("task", "train")
+    local_world.spin("task", "prepare", "--rerun", "-e", "FAIL=1", code=1)
+    assert "did not succeed" not in local_world.spin("task", "train").stderr
+
+
 def test_waiting_for_an_isolated_need_warns_that_its_outputs_stay_apart(local_world):
     gate = Gate(local_world)
     define(local_world, slow=gate.wait, use={"run": "true", "needs": "slow"})
