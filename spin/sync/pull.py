@@ -100,9 +100,9 @@ def _pull(target: Target, nodes: Sequence[Node], paths: Sequence[str] | None, op
         for path, kind, signature in listing["files"]:
             if (first := seen.setdefault((path, *signature), node.name)) != node.name:
                 pullers[node].result.shared_with = first
-            elif kind == "link" and path in (paths or ()):  # it would have been followed
-                pullers[node].result.skipped[path] = "it is a link that leads nowhere"
             elif kind != "other":
+                if kind == "link" and path in (paths or ()):  # it would have been followed
+                    target.reporter.warn(f"{node.name}: {path} is a link that leads nowhere")
                 pullers[node].consider(path, kind, signature)
         if paths:
             pullers[node].name_leftovers(paths, {path for path, _, _ in listing["files"]})

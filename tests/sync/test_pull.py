@@ -72,10 +72,19 @@ def test_a_linked_folder_replaces_its_pulled_link_and_mixes_no_checkpoints_in_si
     assert contents(world.project / "spin-out/node0/ck/1") == {"model": b"1", "shard": b"1"}
 
 
-def test_a_named_link_that_leads_nowhere_is_no_success(local_world):
+def test_a_named_link_that_leads_nowhere_is_warned_of(local_world):
     put(local_world.workspace("node0"), {"other": b""})
     (local_world.workspace("node0") / "last.pt").symlink_to("gone.pt")
-    assert "leads nowhere" in local_world.spin("pull", "last.pt", code=1).stderr
+    assert "leads nowhere" in local_world.spin("pull", "last.pt").stderr
+
+
+def test_a_named_link_is_followed_even_if_its_folder_is_named_too(local_world):
+    there = local_world.workspace("node0")
+    put(there, {"ck/1/model": b"1"})
+    (there / "ck/last.pt").symlink_to("1/model")
+    (there / "ck/latest").symlink_to("1")
+    assert "nowhere" not in local_world.spin("pull", "ck/last.pt", "ck/latest", "ck").stderr
+    assert pulled(local_world) == {f"node0/ck/{name}": b"1" for name in ("1/model", "last.pt", "latest/model")}
 
 
 def test_what_came_through_a_link_is_not_replaced_by_the_link(local_world):

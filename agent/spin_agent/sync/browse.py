@@ -37,11 +37,16 @@ class BrowseService:
     def _list(self, workdir: str, job: str | None, paths: list[str], recursive: bool) -> dict[str, Any]:
         folder = self._workspace(workdir).folder_of(job)
         found: dict[str, os.stat_result] = {}
-        matched = []
+        matched, followed = [], []
         for pattern in paths:
             for path in _expand(folder, pattern):
                 matched.append(pattern)
                 found.update(_contents(folder, path, recursive))
+                if recursive and os.path.islink(f"{folder}/{path}"):
+                    followed.append(path)
+        for path in followed:  # its folder may be named too, and list it as a link
+            found.pop(path, None)
+            found.update(_contents(folder, path, recursive))
         return {**_listing(folder, found.items()), "matched": matched}
 
     def _outputs(self, workdir: str, job: str | None, shared: list[str]) -> dict[str, Any]:
