@@ -109,14 +109,16 @@ def test_what_was_pushed_or_shared_since_wins_over_an_earlier_jobs_outputs(local
 @pytest.mark.parametrize("isolate", [["--isolate"], []], ids=["isolated", "in the workspace"])
 def test_from_never_writes_through_a_link_into_the_earlier_jobs_files(local_world, isolate):
     world = local_world
-    first = (
-        "mkdir ck; echo A | tee ck/1.pt ck/2.pt; ln -s $PWD/ck/1.pt ck/last.pt; ln -s $PWD/ck latest; ln -s /usr out"
-    )
+    first = """
+        mkdir ck; echo A | tee ck/1.pt ck/2.pt ck/3.pt
+        ln -s $PWD/ck/1.pt ck/last.pt; ln -s $PWD/ck latest; ln -s ../${PWD##*/}/ck/3.pt back.pt; ln -s /usr out
+    """
     world.spin("run", "--push", *isolate, "--name", "a", *sh(first))
-    second = world.spin("run", "--from", "a", *sh("echo B | tee ck/last.pt latest/2.pt; cat ck/?.pt; readlink out"))
+    script = "echo B | tee ck/last.pt latest/2.pt back.pt > /dev/null; cat ck/?.pt; readlink out"
+    second = world.spin("run", "--from", "a", *sh(script))
     assert lines_of("node0", second.stdout) == ["B", "B", "B", "/usr"]
     assert ("was not isolated" in second.stderr) == (not isolate)
-    assert lines_of("node0", world.spin("run", "--from", "a", *sh("cat ck/?.pt")).stdout) == ["A", "A"]
+    assert lines_of("node0", world.spin("run", "--from", "a", *sh("cat ck/?.pt")).stdout) == ["A", "A", "A"]
 
 
 def test_a_pushed_link_out_of_the_project_leads_to_the_same_place_and_is_no_output(local_world):
@@ -125,6 +127,13 @@ def test_a_pushed_link_out_of_the_project_leads_to_the_same_place_and_is_no_outp
     world.spin("run", "--push", *sh(f"mkdir ../{beside}; echo there > sets/a"))
     assert world.spin("run", "--isolate", "--name", "j", "--", "cat", "sets/a").stdout == "[node0] there\n"
     assert world.json("pull", "--job", "j")["nodes"][0]["fetched"] == []
+
+    world.spin("run", "--isolate", "--name", "replaces", *sh("rm sets; echo own > sets"))
+    assert world.spin("run", "--from", "replaces", "--", "cat", "sets").stdout == "[node0] own\n"
+
+    world.configure(shared=["sets/b.json"])
+    world.spin("run", "--isolate", *sh("echo live > sets/b.json"))
+    assert (world.workspace("node0") / "sets/b.json").read_text() == "live\n"
 
 
 def test_a_final_slash_makes_a_shared_path_a_folder_whatever_its_name(local_world):

@@ -48,27 +48,30 @@ def _fill(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], folde
     remove_tree(folder)
     os.makedirs(folder)
     pushed = workspace.pushed.read().files
-    snapshot = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
-    files = dict(snapshot)
-    for path in snapshot:
+    files = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
+    relinked = {}
+    for path in files:
         with contextlib.suppress(FileNotFoundError):
-            if _copy(workspace.root, path, folder):  # as recorded, or the link would count as the job's output
-                files[path] = manifest.read_entry(f"{folder}/{path}")[0]
+            if text := _copy(workspace.root, path, folder):
+                relinked[path] = manifest.Entry(manifest.LINK, 0, text)
     if spec["from_job"]:
-        _inherit(workspace, spec["from_job"], spec["shared"], snapshot, folder)
+        _inherit(workspace, spec["from_job"], spec["shared"], files, folder)
     for path in sorted(spec["shared"]):
         is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
-        if not is_nested and not os.path.lexists(f"{folder}/{path}"):  # the earlier job may have replaced its link
+        is_taken = os.path.lexists(f"{folder}/{path}")  # the earlier job may have replaced its link
+        is_outside = not os.path.realpath(f"{folder}/{path}").startswith(f"{os.path.realpath(folder)}/")
+        if not (is_nested or is_taken or is_outside):
             _link(f"{workspace.root}/{path}", f"{folder}/{path}", path in shared_folders)
-    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", {"files": files, "shared": spec["shared"]})
+    record = {"files": files, "relinked": relinked, "shared": spec["shared"]}
+    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", record)
 
 
 def _inherit(workspace: Workspace, job: str, shared: list[str], pushed: manifest.Manifest, folder: str) -> None:
     """Copy an earlier job's outputs, but not over what has been pushed or shared since."""
-    source, began_with = workspace.folder_of(job), workspace.inputs_of(job)
-    record = records.read_record(f"{workspace.job_folder(job)}.json") or {"shared": shared}
-    newly_shared = [path for path in shared if path not in record["shared"]]
-    pushed_folders = manifest.folders_of(pushed)
+    record = records.read_record(f"{workspace.job_folder(job)}.json")
+    began_with = manifest.load(record["files"]) if record else pushed
+    newly_shared = [path for path in shared if path not in record["shared"]] if record else []
+    source, pushed_folders = workspace.folder_of(job), manifest.folders_of(pushed)
     for path, _ in workspace.outputs(job, shared):
         is_outdated = path in pushed and pushed[path] != began_with.get(path)
         clashes = path in pushed_folders or any(above in pushed for above in manifest.ancestors(path))
@@ -76,31 +79,32 @@ def _inherit(workspace: Workspace, job: str, shared: list[str], pushed: manifest
             _copy(source, path, folder, is_output=True)
 
 
-def _copy(top: str, path: str, folder: str, is_output: bool = False) -> bool:
-    """Copy `path` from `top` into `folder`. Return whether it is a link that had to be rewritten."""
+def _copy(top: str, path: str, folder: str, is_output: bool = False) -> str | None:
+    """Copy `path` from `top` into `folder`. If it is a link that had to be rewritten, return what it says now."""
     source, target = f"{top}/{path}", f"{folder}/{path}"
     os.makedirs(os.path.dirname(target), exist_ok=True)
     records.remove(target)
     if os.path.islink(source) and (text := _moved_link(top, path, is_output)):
         os.symlink(text, target)
-        return True
+        return text
     if os.path.islink(source) or os.path.isfile(source):
         shutil.copy2(source, target, follow_symlinks=False)  # no hard link, since either may be written in place
-    return False
+    return None
 
 
 def _moved_link(top: str, path: str, is_output: bool) -> str | None:
     """What a link must say in the copy to mean what it meant in `top`, unless it says that already."""
-    text, parent = os.readlink(f"{top}/{path}"), os.path.dirname(path)
-    if not os.path.isabs(text):
-        leaves_top = os.path.normpath(os.path.join(parent, text)).partition("/")[0] == ".."
-        return os.path.normpath(os.path.join(os.path.realpath(top), parent, text)) if leaves_top else None
+    text, parent, real_top = os.readlink(f"{top}/{path}"), os.path.dirname(path), os.path.realpath(top)
+    is_absolute = os.path.isabs(text)
+    leaves_top = os.path.normpath(os.path.join(parent, text)).partition("/")[0] == ".."
+    if not (leaves_top or (is_absolute and is_output)):
+        return None
     # Left as it is, `last.pt -> $PWD/9.pt` would have the new job write over the earlier one's checkpoint.
-    for spelling in (top, os.path.realpath(top)) if is_output else ():
-        inner = os.path.relpath(text, spelling)
+    destination = os.path.normpath(os.path.join(real_top, parent, text))
+    for inner in (os.path.relpath(destination, spelling) for spelling in (top, real_top)):
         if inner.partition("/")[0] not in ("..", manifest.PRIVATE):
             return os.path.relpath(f"{top}/{inner}", f"{top}/{parent}")
-    return None
+    return None if is_absolute else destination
 
 
 def _link(source: str, target: str, is_folder: bool) -> None:

@@ -55,13 +55,6 @@ class Workspace:
         """Where a job ran: its own copy if it was isolated, else here."""
         return self.job_folder(job) if job and os.path.isdir(self.job_folder(job)) else self.root
 
-    def inputs_of(self, job: str | None) -> Manifest:
-        """The pushed files that a job's folder began with."""
-        folder = self.folder_of(job)
-        if folder == self.root:
-            return self.pushed.read().files
-        return manifest.load(records.read_record(f"{folder}.json")["files"])
-
     def outputs(
         self, job: str | None, shared: Sequence[str], copies: bool = True
     ) -> Iterator[tuple[str, os.stat_result]]:
@@ -75,7 +68,7 @@ class Workspace:
             copied = self.copied.read()
             ledgers.append(copied._replace(files=copied.written()))
         if folder != self.root:
-            ledgers = [ledgers[0]._replace(files=self.inputs_of(job), signatures={})]
+            ledgers = [ledgers[0]._replace(files=_inputs_of(folder), signatures={})]
             shared = [path for path in shared if os.path.islink(f"{folder}/{path}")]  # a job may have replaced its link
         inputs: set[str] = set()
         for ledger in ledgers:
@@ -83,3 +76,9 @@ class Workspace:
             survey.look_at(ledger.files)
             inputs.update(path for path, entry in ledger.files.items() if entry.same_bytes(survey.found.get(path)))
         return ((path, status) for path, status in walk(folder, "", [PRIVATE, *shared]) if path not in inputs)
+
+
+def _inputs_of(job_folder: str) -> Manifest:
+    """What an isolated job's folder began with: the pushed files, some links among them rewritten."""
+    record = records.read_record(f"{job_folder}.json")
+    return manifest.load({**record["files"], **record.get("relinked", {})})
