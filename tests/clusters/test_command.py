@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster import LoopbackCluster, wait_until
 from tests.cluster.base import MARKER
+from tests.jobs.support import kill
 
 
 @pytest.fixture
@@ -75,8 +76,8 @@ def test_a_job_and_its_follower_outlive_a_killed_carrier(user):
 def test_a_killed_agent_is_replaced(user):
     user.create("node0", "--command", enter(user))
     user.spin("status")
-    for agent in {one.pid for one in user.cluster.processes("node0")} - carriers(user):
-        os.kill(agent, signal.SIGKILL)
+    spared = carriers(user)
+    kill([one for one in user.cluster.processes("node0") if one.pid not in spared])
     assert "alive" in user.spin("exec", "--", "echo", "alive").stdout
 
 

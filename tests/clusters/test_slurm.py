@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.cluster import CONTROLLER, wait_until
+from tests.jobs.support import kill
 
 pytestmark = pytest.mark.clusters
 LOGIN = "node3"  # outside the allocations, where it stands for a login host
@@ -56,9 +57,7 @@ def test_a_detached_job_lives_in_one_step_per_node_whatever_happens_to_the_gatew
     user.await_log(job, "started", 2)
     lasting = steps(slurm)
     assert sorted(step.partition("@")[2] for step in lasting) == ["node0", "node1"]
-    for process in slurm.processes(CONTROLLER):
-        if process.cmdline[0] != "srun":
-            os.kill(process.pid, signal.SIGKILL)
+    kill([process for process in slurm.processes(CONTROLLER) if process.cmdline[0] != "srun"])
     assert user.json("jobs", job)["state"] == "running"
     user.spin("disconnect")
     wait_until(lambda: steps(slurm) == lasting, "only the lasting steps to be left")
@@ -93,8 +92,7 @@ def test_a_laptop_works_through_the_login_host_and_may_go_away(user, slurm):
     job = user.detach("--all", "--push", "--", *WAITS)
     assert (user.workspace("node1") / "blob").read_bytes() == content
     assert "srun" in [process.cmdline[0] for process in slurm.processes(LOGIN)]
-    for process in slurm.processes(CONTROLLER):
-        os.kill(process.pid, signal.SIGKILL)
+    kill(slurm.processes(CONTROLLER))
     user.spin("exec", "--", "touch", "go")
     assert user.spin("logs", job, "--follow").stdout.count("finished") == 2
     user.spin("delete", "--destroy")

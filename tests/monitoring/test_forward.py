@@ -1,7 +1,6 @@
 import concurrent.futures
 import hashlib
 import json
-import os
 import random
 import signal
 import socket
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 from tests.cluster import wait_until
+from tests.jobs.support import kill
 
 SERVER = """
 import hashlib, http.server, os
@@ -90,9 +90,7 @@ def test_several_nodes_get_consecutive_ports_and_an_outage_is_outlived(ssh_world
     serve(ssh_world, "--all", "-e", "PORT=6006")
     assert [fetch(ssh_world, port)[1] for port in ports] == ["node0", "node1"]
     sessions = [one for one in ssh_world.cluster.processes("node0") if " ".join(one.cmdline).startswith("sshd")]
-    assert sessions
-    for session in sessions:
-        os.kill(session.pid, signal.SIGKILL)
+    kill(sessions)
     wait_until(lambda: fetch(ssh_world, 6006, code=None) == [DIGEST, "node0", DIGEST], "a new connection", 120)
     ssh_world.spin("stop")
 

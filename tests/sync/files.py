@@ -1,5 +1,6 @@
 """Looking at trees of files, and making content."""
 
+import contextlib
 import os
 import random
 
@@ -50,6 +51,7 @@ def agents(world, node=None):
     """The lingering agents, and not the bridges to them, which stay in the home folder."""
     found = []
     for process in world.cluster.processes(node):
-        if "exec(sys.stdin" in " ".join(process.cmdline) and os.path.realpath(f"/proc/{process.pid}/cwd") == "/":
-            found.append(process.pid)
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            if "exec(sys.stdin" in " ".join(process.cmdline) and os.readlink(f"/proc/{process.pid}/cwd") == "/":
+                found.append(process.pid)
     return found
