@@ -1,5 +1,6 @@
 """What lingers between commands, and how it is replaced and ended."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -47,7 +48,9 @@ def test_an_agent_lingers_is_replaced_if_killed_and_ends_on_disconnect(fresh_wor
     kill_agents(world)
     push(world, "3")
     world.spin("disconnect")
-    wait_until(lambda: not world.cluster.processes(), "every process to end")
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not world.cluster.processes(), "every process to end")
+    assert not (left := world.cluster.processes()), [(one.pid in agents(world), one.cmdline) for one in left]
     push(world, "4")
 
 
