@@ -54,6 +54,8 @@ _OPTIONS = [
     ),
     click.option("--restarts", metavar="N", type=click.IntRange(0), help="Start again after a failure; isolates."),
     click.option("--stall-timeout", metavar="T", help="Fail an attempt when no node has printed for this long."),
+    click.option("--hang-timeout", metavar="T", help="Fail an attempt when its collectives stand still for this long."),
+    click.option("--checkpoints", metavar="PATH", multiple=True, help="Keep this path safe and the same on all nodes."),
     click.option("--gpus", metavar="N", type=click.IntRange(0), help="Claim this many free GPUs on each node."),
     click.option("--queue", is_flag=True, help="Wait for the GPUs, first come, first served; isolates."),
     click.option("--force", is_flag=True, help="Run `setup` even while another job uses the workspace."),

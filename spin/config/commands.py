@@ -1,4 +1,4 @@
-"""The keys that say what runs: `env`, `secrets`, `setup` and `tasks`."""
+"""The keys that say what runs: `env`, `secrets`, `setup`, `tasks` and their paths."""
 
 from __future__ import annotations
 
@@ -48,6 +48,10 @@ def read_tasks(value: Value) -> dict[str, Task]:
     return tasks
 
 
+def read_paths(value: Value) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.parse(scalars.parse_project_path) for item in value.items()))
+
+
 def _with_run(value: Value, known: list[str]) -> dict[str, Value]:
     """Plain text is short for `{run: text}`."""
     fields = {"run": value} if isinstance(value.content, str) else value.mapping(known)
@@ -77,6 +81,7 @@ _TASK_KEYS: dict[str, Callable[[Value], Any]] = {
     "max_gpus": _count,
     "timeout": _limit,
     "restarts": _count,
+    "checkpoints": read_paths,
     "env": read_env,
     "secrets": read_secret_names,
     "optional_secrets": read_secret_names,

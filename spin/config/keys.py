@@ -42,8 +42,8 @@ def _shell_text(value: Value) -> str | None:
     return None if value.content is None else value.text() or None
 
 
-def _shared(value: Value) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(item.parse(scalars.parse_project_path) for item in value.items()))
+def _switch(value: Value) -> bool:
+    return value.parse(scalars.parse_switch)
 
 
 def _at_least(minimum: str, parser: Callable[[str], float]) -> Callable[[Value], float]:
@@ -77,9 +77,13 @@ KEYS = {
     "env": Key(commands.read_env, top_level=True),
     "secrets": Key(commands.read_secret_names, top_level=True),
     "tasks": Key(commands.read_tasks, top_level=True),
-    "shared": Key(_shared, top_level=True),
+    "shared": Key(commands.read_paths, top_level=True),
     "on_end": Key(_shell_text, top_level=True),
     "lost_after": Key(_at_least("1s", scalars.parse_duration), top_level=True),
+    "rejoin_within": Key(lambda value: value.parse(scalars.parse_duration), top_level=True),
+    "start_at_boot": Key(_switch, top_level=True),
+    "checkpoints": Key(commands.read_paths, top_level=True),
+    "worker_hook": Key(_switch, top_level=True),
     "log_limit": Key(_at_least("64KB", scalars.parse_size), top_level=True),
 }
 RENAMED_KEYS = {"made": "resource_id"}  # the old names keep working
@@ -93,7 +97,9 @@ def read_settings(fields: Mapping[str, Value]) -> Settings:
     settings: Settings = {key: KEYS[key].read(value) for key, value in fields.items()}
     if "shared" in fields:
         folders = [item for item in fields["shared"].items() if item.text().endswith("/")]
-        settings["shared_folders"] = _shared(Value(folders))
+        settings["shared_folders"] = commands.read_paths(Value(folders))
+    if "lost_after" in fields:  # one that is given holds whether or not a spare is ready
+        settings["silence_limit"] = settings["lost_after"]
     return settings
 
 

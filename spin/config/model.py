@@ -50,6 +50,7 @@ class Task:
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
     optional_secrets: tuple[str, ...] = ()
+    checkpoints: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,17 @@ class SetConfig:
     tasks: Mapping[str, Task] = field(default_factory=dict)
     shared: tuple[str, ...] = ("data", ".venv")
     on_end: str | None = None
-    lost_after: float = 12.0  # seconds of silence after which a node is lost
+    lost_after: float = 12.0  # seconds of silence after which a spare that stands ready takes over
     log_limit: int = 1 << 30  # bytes of output kept per node and attempt
     source: Path | None = None  # the file that defines the set; None for the built-in `local`
     shared_folders: tuple[str, ...] = ()  # those of `shared` that were written with a final slash
     warnings: tuple[str, ...] = ()  # about what is valid, but may not be what was meant
     made: str | None = field(default=None, repr=False, compare=False)  # the old name of `resource_id`
+    silence_limit: float = 300.0  # seconds of silence after which a node is lost with no spare ready
+    rejoin_within: float = 3600.0  # seconds for which a job with restarts left waits for a lost node
+    start_at_boot: bool = False
+    checkpoints: tuple[str, ...] = ()
+    worker_hook: bool = True
 
     def __post_init__(self) -> None:
         value = self.resource_id or self.made

@@ -32,6 +32,13 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
 
 
+def parse_switch(text: str) -> bool:
+    spelled = text.strip().lower()
+    if spelled not in ("true", "yes", "on", "false", "no", "off"):
+        raise UsageError(f"{text!r} is neither true nor false", "Write true or false.")
+    return spelled in ("true", "yes", "on")
+
+
 def parse_port(text: str) -> int:
     if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
         raise UsageError(f"{text!r} is not a port", "Ports run from 1 to 65535.")

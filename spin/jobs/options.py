@@ -32,6 +32,8 @@ class RunOptions:
     snapshot: str | None = None  # the one that the nodes must hold; by default any that they agree on
     restarts: int = 0
     stall_timeout: float | None = None
+    hang_timeout: float | None = None
+    checkpoints: Sequence[str] = ()  # from the project's root
     gpus: int = 0
     gpus_optional: bool = False
     waits: bool = False  # for GPUs, rather than failing
@@ -54,7 +56,7 @@ class RunOptions:
             raise UsageError("--gpus sets CUDA_VISIBLE_DEVICES itself", "Give one or the other.")
         if self.terminal and (self.waits or self.restarts):
             raise UsageError("a job with a terminal can neither queue nor restart", "Leave out -it.")
-        if any(limit is not None and limit <= 0 for limit in (self.timeout, self.stall_timeout)):
+        if any(limit is not None and limit <= 0 for limit in (self.timeout, self.stall_timeout, self.hang_timeout)):
             raise UsageError("a timeout must be longer than 0", "Leave it out for no limit.")
 
 

@@ -40,7 +40,10 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         grace=options.grace,
         timeout=options.timeout,
         stall_timeout=options.stall_timeout,
+        hang_timeout=options.hang_timeout,
         lost_after=config.lost_after,
+        silence_limit=config.silence_limit,
+        rejoin_within=config.rejoin_within,
         restarts=options.restarts,
         keep_going=options.keep_going,
         torch_env=options.torch_env,
@@ -61,6 +64,9 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         master_addresses=routes.master_addresses,
         master_port=0,  # the leader picks it
         steers_nccl=routes.steers_nccl,
+        checkpoints=list(options.checkpoints),
+        start_at_boot=config.start_at_boot,
+        worker_hook=config.worker_hook,
     )
 
 

@@ -44,6 +44,8 @@ class RunSettings(TypedDict, total=False):
     from_job: str | None
     restarts: int | None
     stall_timeout: Duration | None
+    hang_timeout: Duration | None
+    checkpoints: Sequence[str]  # paths, from the current folder
     gpus: int | None
     queue: bool
     force: bool
@@ -56,6 +58,8 @@ class Submission:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if isinstance(settings.get("secrets"), str):
             raise UsageError("`secrets` is a list of names, not one text")
+        if isinstance(settings.get("checkpoints"), str):
+            raise UsageError("`checkpoints` is a list of paths, not one text")
         self._context, self._pusher, self._settings = context, pusher, settings
         self._places: dict[str, tuple[Node, ...]] = {}  # `any` means the same nodes all through one command
         self._pushed: str | None = None
@@ -150,12 +154,17 @@ class Submission:
             from_job=(own_folder(self._earlier) or self._earlier["id"]) if self._earlier else None,
             restarts=restarts,
             stall_timeout=seconds(own.get("stall_timeout")),
+            hang_timeout=seconds(own.get("hang_timeout")),
+            checkpoints=self._checkpoints(own.get("checkpoints", ()), task),
             gpus=task.gpus or task.max_gpus if gpus is None else gpus,
             gpus_optional=gpus is None and task.max_gpus > 0,
             waits=given.get("queue", False),
             force=given.get("force", False),
             terminal=own.get("terminal"),
         )
+
+    def _checkpoints(self, given: Sequence[str], task: Task) -> Sequence[str]:
+        return self._context.locate(given) or task.checkpoints or self._context.config.checkpoints
 
     def _nodes(self, default: str | None, options: RunOptions) -> Sequence[Node]:
         choice = selector(self._settings.get("nodes"))

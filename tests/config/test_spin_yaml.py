@@ -55,13 +55,14 @@ def test_every_key(load, root, home):
         shared_folders=("data/raw",),
         on_end=None,
         lost_after=60,
+        silence_limit=60,
         log_limit=65536,
         source=root / "spin.yaml",
     )
 
 
 def test_the_key_table_matches_the_model():
-    derived = {"name", "source", "shared_folders", "warnings"}
+    derived = {"name", "source", "shared_folders", "warnings", "silence_limit"}
     assert {field.name for field in fields(SetConfig)} - derived == {*KEYS, *RENAMED_KEYS} - {"hostfile"}
 
 

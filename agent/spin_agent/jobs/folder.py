@@ -17,7 +17,7 @@ from typing import Any, Iterator
 from spin_agent.jobs import backup
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import AttemptPlan, Spec, State
+from spin_agent.shared.jobs import AttemptPlan, Spec, State, upgraded_spec, upgraded_state
 from spin_agent.shared.operations.jobs import RunningJob
 from spin_agent.shared.paths import NodePaths
 from spin_agent.system import processes
@@ -50,12 +50,12 @@ class JobFolder:
             spec = kept["spec"]
         if spec is None:
             raise AgentError("the job's record is gone", code="unknown-job")
-        return spec
+        return upgraded_spec(spec)
 
     def state(self) -> State | None:
         state: State | None = self._read("state")
         if state:
-            state.setdefault("troubles", [])
+            state = upgraded_state(state)
             if state["over"]:
                 return state
         kept = backup.read(self.path)
@@ -65,7 +65,7 @@ class JobFolder:
             kept["state"]["troubles"].append(
                 f"{_UNSTORED}: {kept['problem']}. Until that is mended, a reboot may lose it."
             )
-        return kept["state"]
+        return upgraded_state(kept["state"])
 
     def save(self, state: State) -> None:
         if not os.path.exists(f"{self.path}/spec.json"):
@@ -171,6 +171,8 @@ def first_state(spec: Spec, node: str, workspace: str, marker: str, socket: str)
         supervisor=(processes.boot_id(), os.getpid(), processes.birth(os.getpid())),
         socket=socket,
         troubles=[],
+        waiting_for=None,
+        saves=None,
     )
 
 

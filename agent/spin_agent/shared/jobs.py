@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, cast
 
 Role = Literal["job", "task", "setup"]
 HaltReason = Literal["failure", "stall", "timeout", "stopped"]  # why Spin ends a job's processes
@@ -41,7 +41,10 @@ class Rules(TypedDict):
     grace: float
     timeout: float | None
     stall_timeout: float | None
-    lost_after: float
+    hang_timeout: float | None
+    lost_after: float  # seconds of silence after which a spare that stands ready takes a rank over
+    silence_limit: float  # seconds of silence after which a member is lost in any case
+    rejoin_within: float  # seconds for which a job with restarts left waits for a lost rank
     restarts: int
     keep_going: bool
 
@@ -92,7 +95,10 @@ class Spec(Rules):
     peer_ports: list[int] | None
     master_addresses: dict[str, str]  # the tested address of each member that may come to hold rank 0
     master_port: int
-    steers_nccl: bool  # some node is not reached at the address that NCCL would pick; older records lack it
+    steers_nccl: bool  # some node is not reached at the address that NCCL would pick
+    checkpoints: list[str]  # paths, from the project's root, that are kept as if on a shared disk
+    start_at_boot: bool
+    worker_hook: bool
 
 
 class NodeParams(TypedDict):
@@ -160,6 +166,22 @@ class AttemptPlan(TypedDict):
     after: Cause | None  # why the attempt before it ended
 
 
+class WaitingFor(TypedDict):
+    """Why a job that is running does no work just now."""
+
+    kind: Literal["nodes", "secrets", "back-off"]
+    nodes: list[str]
+    until: float | None  # by the clock of the member that says so
+
+
+class Saves(TypedDict):
+    """What a member knows of the copies of the job's checkpoints."""
+
+    safe_at: float | None  # when the last safe save was made, by this member's clock
+    copies: list[str]  # the members that hold it
+    problem: str | None  # why later saves are not safe
+
+
 class State(TypedDict):
     """What one member knows. Written by its supervisor alone, or on its behalf once it is dead."""
 
@@ -181,6 +203,8 @@ class State(TypedDict):
     supervisor: tuple[str, int, str | None]  # boot, pid, birth
     socket: str
     troubles: list[str]  # what went wrong in Spin itself, for the user to be told
+    waiting_for: WaitingFor | None
+    saves: Saves | None
 
 
 class Report(TypedDict):
@@ -201,6 +225,26 @@ class Report(TypedDict):
     started: float
     ended: float | None
     troubles: list[str]
+    waiting_for: WaitingFor | None
+    saves: Saves | None
+
+
+def upgraded_spec(stored: Spec) -> Spec:
+    """Fill in the keys that earlier releases did not store, with the values that describe what they did."""
+    added: dict[str, object] = {
+        "steers_nccl": False,
+        "hang_timeout": None,
+        "silence_limit": stored["lost_after"],
+        "rejoin_within": 0.0,
+        "checkpoints": [],
+        "start_at_boot": False,
+        "worker_hook": True,
+    }
+    return cast(Spec, {**added, **stored})
+
+
+def upgraded_state(stored: State) -> State:
+    return cast(State, {"troubles": [], "waiting_for": None, "saves": None, **stored})
 
 
 def report(state: State, full: bool) -> Report:
@@ -218,6 +262,8 @@ def report(state: State, full: bool) -> Report:
         started=state["started"],
         ended=state["ended"],
         troubles=state["troubles"],
+        waiting_for=state["waiting_for"],
+        saves=state["saves"],
     )
 
 

@@ -58,7 +58,7 @@ def torch_variables(spec: Spec, params: NodeParams, own: Mapping[str, str]) -> d
 
 def late_defaults(spec: Spec, params: NodeParams, plan: AttemptPlan, env: Mapping[str, str]) -> dict[str, str]:
     """Variables to add last, when `env` holds every setting that the user and the site have made."""
-    if not (spec["torch_env"] and spec.get("steers_nccl")):
+    if not (spec["torch_env"] and spec["steers_nccl"]):
         return {}
     address = _own_address(spec, params, spec["master_addresses"][plan["ranks"][0]])
     return nccl.steer(env, env.get("PWD", ""), address)
