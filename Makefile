@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-clusters test-gpu lint bench chaos reference FORCE
+.PHONY: demo test test-slow test-clusters test-frameworks test-gpu lint bench chaos reference FORCE
 
 demo: .venv/.train
 	$(BIN)/spinctl demo
@@ -15,6 +15,9 @@ test-slow: .venv/.dev
 
 test-clusters: .venv/.dev
 	$(BIN)/pytest -m "clusters and not slow"
+
+test-frameworks: .venv/.frameworks
+	$(BIN)/pytest -m frameworks tests/frameworks
 
 test-gpu:
 	@$(PYTHON) tests/gpu/run.py
@@ -49,4 +52,8 @@ reference: .venv/.dev
 
 .venv/.bench: .venv/.dev
 	$(INSTALL) '.[bench]'
+	touch $@
+
+.venv/.frameworks: .venv/.dev
+	$(INSTALL) '.[frameworks]'
 	touch $@
