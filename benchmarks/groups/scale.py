@@ -14,6 +14,7 @@ NODES = 128
 FILES = 100_000
 LINES = 1000
 IDLE_MEMORY = at_most(30)
+FIRST_RUN = "first `run`, warm"  # it also tests the routes, and each node compiles and starts its fork server
 RUN = "`run`, warm"
 RUN_RATIO, RUN_SECONDS = ratio_at_most(5), at_most(4.5)  # either is enough, since the nodes share this machine's cores
 EDIT = "one-line edit, warm"
@@ -63,7 +64,8 @@ def nodes(settings):
         with Lab.open(count, project=project) as lab:
             steps = {"`status`, cold": lab.time_spin("status"), "first push, warm": lab.time_spin("push")}
             trees.check_copies(project, lab.workspaces())
-            steps[RUN] = check_lines(lab.time_spin("run", "--all", "--", "seq", str(LINES)), lab.nodes, lines)
+            for step in (FIRST_RUN, RUN):
+                steps[step] = check_lines(lab.time_spin("run", "--all", "--", "seq", str(LINES)), lab.nodes, lines)
             steps["`logs`, warm"] = check_lines(lab.time_spin("logs"), lab.nodes, lines)
             return Visit.after(lab, steps)
 
