@@ -1,23 +1,19 @@
-"""Imported by every Python in a job, through PYTHONPATH: on SIGURG, append the stack to a file.
+"""Imported by every Python in a job, through PYTHONPATH. It runs the user's own sitecustomize, and starts hook.py.
 
-faulthandler does that from C, so it works in a process that is stuck holding the GIL. SIGURG is otherwise ignored, so
-it harms no process that lacks the handler.
+On SIGURG, faulthandler appends the stack to a file. It does that from C, so it works in a process that is stuck holding
+the GIL. SIGURG is otherwise ignored, so it harms no process that lacks the handler.
 
-It also keeps an isolated job's imports inside the job's own copy, and has launch_checks.py look at launchers.
+It also keeps an isolated job's imports inside the job's own copy. That is all it does with `worker_hook: false`.
 """
 
 import os
 import sys
 
-TYPE_CHECKING = False  # `typing` is slow to import
-if TYPE_CHECKING:
-    from typing import Any
-
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_WATCHERS = {"torch.distributed.launcher.api": "watch_launcher", "torch.distributed.distributed_c10d": "watch_groups"}
+_PACKAGE = "_spin_worker"
 
 
-def _register() -> None:
+def _dump_stack_on_signal() -> None:
     import _signal  # type: ignore[import-not-found]  # `signal` would import enum
     import faulthandler
 
@@ -39,48 +35,25 @@ def _isolate_imports() -> None:
                 sys.path[index] = twin
 
 
-def _launch_checks() -> "dict[str, Any]":
-    path = os.path.join(_HERE, "launch_checks.py")
-    names = {"__name__": "spin_launch_checks"}
-    with open(path, "rb") as file:
-        exec(compile(file.read(), path, "exec"), names)
-    return names
+def _load_hook() -> None:
+    """Import this folder under a private name, so that its modules hide none of the user's."""
+    if "SPIN_WORKERS" in os.environ:
+        package = sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
+        package.__path__ = [_HERE]
+        setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+        try:
+            __import__(f"{_PACKAGE}.hook")
+        finally:
+            sys.dont_write_bytecode = setting
+        sys.modules[f"{_PACKAGE}.hook"].check_launchers()
 
 
-class _TorchFinder:
-    """Hands two of torch's modules to launch_checks.py once they are imported. Other imports cost one look-up."""
-
-    @staticmethod
-    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in _WATCHERS:
-            return None
-        from importlib.machinery import PathFinder, SourceFileLoader
-
-        class Loader(SourceFileLoader):
-            def exec_module(self, module: "Any") -> None:
-                super().exec_module(module)
-                try:  # noqa: SIM105
-                    _launch_checks()[_WATCHERS[name]](module)
-                except (AttributeError, OSError):  # a torch with different internals must still run
-                    pass
-
-        spec = PathFinder.find_spec(name, path)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = Loader(name, spec.origin)
-        return spec
-
-
-def _check_launchers() -> None:
-    env = os.environ
-    if "SPIN_LAUNCH_CHECKS" in env:
-        sys.meta_path.insert(0, _TorchFinder())
-        if env["SPIN_NODE_RANK"] == "1" and ("CROSS_SIZE" in env or "ACCELERATE_DYNAMO_MODE" in env):
-            _launch_checks()["check_worker"](env)
+def _start_hook() -> None:
+    sys.modules[f"{_PACKAGE}.hook"].start()
 
 
 def _hand_over() -> None:
-    """Remove this folder from sys.path, and import any sitecustomize that this one hides."""
-    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    """Import any sitecustomize that this one hides."""
     this = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -91,9 +64,17 @@ def _hand_over() -> None:
         sys.modules.setdefault(__name__, this)
 
 
-for _step in (_register, _isolate_imports, _check_launchers):
-    try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
-        _step()
-    except (ImportError, KeyError, OSError):
-        pass
-_hand_over()
+def _run(*steps) -> None:  # type: ignore[no-untyped-def]  # `typing` is slow to import
+    for step in steps:
+        try:  # noqa: SIM105  (and so is contextlib)
+            step()
+        except Exception:
+            pass
+
+
+sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+_run(_dump_stack_on_signal, _isolate_imports, _load_hook)
+try:
+    _hand_over()
+finally:
+    _run(_start_hook)  # last, so that the hook's parts find the user's excepthook in place

@@ -16,6 +16,7 @@ from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.output.masking import Masker
 from spin_agent.jobs.run import launcher_watch
 from spin_agent.jobs.run.environment import Command
+from spin_agent.jobs.run.workers import Workers
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.shared.jobs import Fault, HaltReason, Outcome, fault, outcome
 from spin_agent.shared.rpc import in_background, write_all
@@ -34,13 +35,15 @@ class Attempt:
     ) -> None:
         """`ends` are the read and write ends of the output's pipe or terminal. The attempt closes them when it ends."""
         self.log = log
+        self.workers = Workers(troubles)
         self.last_output = time.monotonic()
         self.exit_code: int | None = None
         self.on_failing: Callable[[], object] = lambda: None  # called when a worker fails and torchrun ends the rest
         self._watches_torchrun = False
         self._marker = marker
         self._troubles = troubles
-        self._masker = Masker(secrets)
+        self._secrets = list(secrets)
+        self._masker = Masker(self._secrets)
         self._has_terminal = os.isatty(ends[1])
         self._halted_by: HaltReason | None = None
         self._done = threading.Event()
@@ -57,6 +60,7 @@ class Attempt:
 
     def start(self, command: Command) -> None:
         self._watches_torchrun = fails_with_a_worker(command.argv, command.shell.env)
+        self.workers.listen(command.shell.env)
         spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None] = queue.SimpleQueue()
         self._reaper = in_background(self._reap, spawned)  # first, since the command may use up the node's threads
         child = None
@@ -100,6 +104,11 @@ class Attempt:
         with self._troubles.noting(_UNSTORED):
             os.write(self._writing, f"spin: {text}\n".encode(errors="replace"))
 
+    def mask(self, text: str) -> str:
+        """Mask secrets in text that did not come through the output, such as a worker's message."""
+        masker = Masker(self._secrets)
+        return (masker.feed(text.encode(errors="replace")) + masker.finish()).decode(errors="replace")
+
     def halt(self, reason: HaltReason) -> None:
         self._halted_by = self._halted_by or reason
         self._done.set()
@@ -121,6 +130,7 @@ class Attempt:
         processes.end(self._marker, kill_at, os.getpid())
         if self._reaper:
             self._reaper.join(timeout=5)  # returns at once, unless there is a child that we may not signal
+        self.workers.close()
         self._cleared = True
         os.close(self._writing)
         os.close(self._ring)  # wakes the output thread; the pipe stays open for the next attempt
@@ -160,6 +170,7 @@ class Attempt:
 
     def _await_output(self) -> None:
         """Let the output thread catch up, but only briefly, since another process may be flooding the pipe."""
+        self.workers.catch_up()
         deadline = time.monotonic() + 0.2
         while (terminal.is_readable(self._reading, 0) or self._draining) and time.monotonic() < deadline:
             time.sleep(0.001)

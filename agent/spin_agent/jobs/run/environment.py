@@ -7,11 +7,12 @@ import re
 import shutil
 from typing import Mapping, NamedTuple, Sequence
 
-from spin_agent.jobs.run import arguments, launchers, stacks, work
+from spin_agent.jobs.run import arguments, launchers, stacks, work, workers
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import AttemptPlan, NodeParams, Spec
 from spin_agent.system import gpus, processes, programs, shell
 from spin_agent.system.capture import Shell
+from spin_agent.worker import identity, link
 
 _COUNT = "SPIN_NPROC_PER_NODE"
 _USES_THE_COUNT = rf"\btorchrun\b|torch\.distributed\.(run|launch)|{_COUNT}"
@@ -49,9 +50,8 @@ def build(spec: Spec, params: NodeParams, plan: AttemptPlan, folder: str, marker
                 env.update({name: revised[name]} if name in revised else {})
 
     env.update(launchers.late_defaults(spec, params, plan, env))
-    env.update({processes.MARKER: marker, stacks.VARIABLE: stacks_file})
-    search_path = [stacks.HOOK_FOLDER, folder if spec["isolate"] else "", env.get("PYTHONPATH", "")]
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    env[processes.MARKER] = marker
+    _add_hook(env, spec, folder, stacks_file)
 
     words = spec["command"] if spec["literal"] else arguments.substitute(spec["command"], {**own, **env})
     asked = work.parse(spec["role"], words)
@@ -67,6 +67,16 @@ def before_claim(spec: Spec, params: NodeParams, plan: AttemptPlan, folder: str,
     """The environment that says which GPUs the job may claim, since `activate` and `env:` can narrow them."""
     own = _own_variables(spec, params, plan, folder, marker, _Count(spec["gpus"]))
     return {**_activate(spec, params, own, folder).env, **spec["env"]}
+
+
+def _add_hook(env: dict[str, str], spec: Spec, folder: str, stacks_file: str) -> None:
+    for name in (stacks.VARIABLE, link.FOLDER, identity.CLAIM):  # inherited, if another job started this one
+        env.pop(name, None)
+    if spec["worker_hook"]:
+        env.update({stacks.VARIABLE: stacks_file, link.FOLDER: workers.folder_beside(stacks_file)})
+    if spec["worker_hook"] or spec["isolate"]:  # sitecustomize.py also keeps an isolated job's imports in its copy
+        search_path = [stacks.HOOK_FOLDER, folder if spec["isolate"] else "", env.get("PYTHONPATH", "")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 
 
 def _own_variables(

@@ -10,12 +10,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import threading
 import time
 from typing import Callable, Iterator
 
 from spin_agent.jobs.folder import JobFolder, is_supervised
 from spin_agent.jobs.output import log
+from spin_agent.jobs.run import workers
 from spin_agent.shared import records, verdict
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import State
@@ -85,6 +87,7 @@ def remove_sockets(path: str) -> None:
     for leftover in (path, f"{path}.stacks"):
         with contextlib.suppress(OSError):  # gone already, or on a disk that has become read-only
             os.unlink(leftover)
+    shutil.rmtree(workers.folder_beside(path), ignore_errors=True)
 
 
 @contextlib.contextmanager
