@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal, TypedDict, cast
 
 Role = Literal["job", "task", "setup"]
-HaltReason = Literal["failure", "stall", "timeout", "stopped"]  # why Spin ends a job's processes
-FaultKind = Literal["exit", "signal", "oom", "node-lost", "stall", "timeout", "setup"]
+HaltReason = Literal["failure", "stall", "hang", "timeout", "stopped"]  # why Spin ends a job's processes
+FaultKind = Literal["exit", "signal", "oom", "node-lost", "stall", "hang", "timeout", "setup"]
 FinalState = Literal["succeeded", "failed", "stopped"]
 FinalNodeState = Literal["succeeded", "failed", "stopped", "lost"]
 
@@ -47,6 +47,7 @@ class Rules(TypedDict):
     rejoin_within: float  # seconds for which a job with restarts left waits for a lost rank
     restarts: int
     keep_going: bool
+    on_end: str | None
 
 
 class Need(TypedDict):
@@ -77,7 +78,6 @@ class Spec(Rules):
     workdir: str
     subdir: str
     activate: str | None
-    on_end: str | None
     torch_env: bool
     literal: bool
     isolate: bool
@@ -145,7 +145,7 @@ class Cause(Fault):
     node: str
 
 
-class Verdict(TypedDict):
+class _Verdict(TypedDict):
     state: FinalState
     exit_code: int
     cause: Cause | None
@@ -153,6 +153,10 @@ class Verdict(TypedDict):
     attempt: int
     witnesses: int  # how many members were in touch when it was reached
     decider: str
+
+
+class Verdict(_Verdict, total=False):
+    not_restarted: str | None  # why a failed job with --restarts was not started again
 
 
 class AttemptPlan(TypedDict):
@@ -169,7 +173,7 @@ class AttemptPlan(TypedDict):
 class WaitingFor(TypedDict):
     """Why a job that is running does no work just now."""
 
-    kind: Literal["nodes", "secrets", "back-off"]
+    what: Literal["nodes", "secrets", "gpus", "takeover", "back-off"]
     nodes: list[str]
     until: float | None  # by the clock of the member that says so
 
