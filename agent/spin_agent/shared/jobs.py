@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict, cast
 
+from spin_agent.shared.saves import Saves
+
 Role = Literal["job", "task", "setup"]
 HaltReason = Literal["failure", "stall", "hang", "timeout", "stopped"]  # why Spin ends a job's processes
 FaultKind = Literal["exit", "signal", "oom", "node-lost", "stall", "hang", "timeout", "setup"]
@@ -176,14 +178,6 @@ class WaitingFor(TypedDict):
     what: Literal["nodes", "secrets", "gpus", "takeover", "back-off"]
     nodes: list[str]
     until: float | None  # by the clock of the member that says so
-
-
-class Saves(TypedDict):
-    """What a member knows of the copies of the job's checkpoints."""
-
-    safe_at: float | None  # when the last safe save was made, by this member's clock
-    copies: list[str]  # the members that hold it
-    problem: str | None  # why later saves are not safe
 
 
 class State(TypedDict):
