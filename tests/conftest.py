@@ -13,6 +13,7 @@ from tests.cluster import LocalCluster, LoopbackCluster, NamespaceCluster
 from tests.cluster.kubernetes import SELECTOR
 from tests.cluster.schedulers import KINDS, Schedulers
 from tests.fake_gpus import FakeGpus
+from tests.forked_spinctl import ForkedSpinctl
 from tests.stand_ins import StandIns
 from tests.untested import pytest_unconfigure  # noqa: F401
 from tests.world import World
@@ -37,6 +38,13 @@ def own_folders(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("xdg")
     for name in ("CONFIG", "STATE", "CACHE"):
         monkeypatch.setenv(f"XDG_{name}_HOME", str(folder / name))
+
+
+@pytest.fixture(scope="session")
+def open_world():
+    """Takes the arguments of World, and returns a context manager for it."""
+    with contextlib.closing(ForkedSpinctl()) as forked:
+        yield lambda *arguments: contextlib.closing(World(*arguments, forked=forked))
 
 
 @pytest.fixture(scope="session")
@@ -85,11 +93,11 @@ def pytest_collection_modifyitems(items):
         *(pytest.param(kind, marks=pytest.mark.clusters) for kind in KINDS),
     ]
 )
-def world(request, shared_cluster, scheduler):
+def world(request, open_world, shared_cluster, scheduler):
     """Two nodes (of four), over every transport. Without root or sshd, the ssh binary talks to asyncssh's server."""
     if request.param in KINDS:
         cluster = scheduler(request.param)
-        with contextlib.closing(World(cluster, request.param)) as world:
+        with open_world(cluster, request.param) as world:
             world.configure(**{"job": cluster.whole_allocation} if request.param == "slurm" else {"selector": SELECTOR})
             yield world
         return
@@ -98,14 +106,14 @@ def world(request, shared_cluster, scheduler):
         require(not shutil.which("ssh") and "there is no ssh")
         if os.environ.get("CI") or not NamespaceCluster.available():
             kind = NamespaceCluster
-    with contextlib.closing(World(shared_cluster(kind), request.param)) as world:
+    with open_world(shared_cluster(kind), request.param) as world:
         yield world
 
 
 @pytest.fixture
-def local_world(shared_cluster):
+def local_world(open_world, shared_cluster):
     """For what does not depend on the transport."""
-    with contextlib.closing(World(shared_cluster(LocalCluster))) as world:
+    with open_world(shared_cluster(LocalCluster)) as world:
         yield world
 
 
@@ -119,15 +127,15 @@ def syncset(local_world, monkeypatch):
 
 
 @pytest.fixture
-def ssh_world(shared_cluster):
+def ssh_world(open_world, shared_cluster):
     """Stock OpenSSH hosts, which the test must leave as it found them."""
     require(NamespaceCluster.available())
-    with contextlib.closing(World(shared_cluster(NamespaceCluster))) as world:
+    with open_world(shared_cluster(NamespaceCluster)) as world:
         yield world
 
 
 @pytest.fixture
-def own_world():
+def own_world(open_world):
     """Make a world on a cluster of the test's own: `own_world(3, shared_home=True)`. All nodes are in the set."""
     with contextlib.ExitStack() as stack:
 
@@ -137,7 +145,7 @@ def own_world():
             if kind is not LocalCluster:
                 options.setdefault("venv", sys.prefix)
             cluster = stack.enter_context(kind(count, **options))
-            return stack.enter_context(contextlib.closing(World(cluster, transport, count)))
+            return stack.enter_context(open_world(cluster, transport, count))
 
         yield make
 

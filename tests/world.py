@@ -1,6 +1,7 @@
 """A user at a terminal: one project, one set named `myset` on a test cluster, and the real `spinctl`."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from tests.cluster import LocalCluster, wait_until
+from tests.forked_spinctl import open_namespaces
 
 SPINCTL = Path(sys.executable).with_name("spinctl")
 
@@ -17,7 +19,8 @@ SPINCTL = Path(sys.executable).with_name("spinctl")
 class World:
     """Arguments are those of spinctl without the set's name: `world.spin("run", "--all", "--", "true")`."""
 
-    def __init__(self, cluster, transport=None, nodes=2):
+    def __init__(self, cluster, transport=None, nodes=2, forked=None):
+        """With a ForkedSpinctl, the commands that are simply run to their end come from that."""
         self.cluster = cluster
         self.transport = "local" if isinstance(cluster, LocalCluster) else transport or "openssh"
         self.nodes = cluster.names[:nodes]
@@ -25,6 +28,8 @@ class World:
         self.project.mkdir(parents=True)
         self.env = dict(cluster.env)
         self._children = []
+        self._forked = forked
+        self._cleanup = contextlib.ExitStack()
         self._settings = {"nodes": self.nodes, "transport": self.transport}
         self._top_level = {}
         self.write({".spinignore": "/spin.yaml\n/.spinignore\n"})  # so that only a test's own files are counted
@@ -66,10 +71,25 @@ class World:
 
     def program(self, argv, *, code=0, timeout=240, **options):
         """Run a program on the controller, and check its exit code unless `code` is None."""
-        child = self.start_program(argv, **options)
-        stdout, stderr = child.communicate(timeout=timeout)
-        assert code in (None, child.returncode), f"{argv} exited with {child.returncode}:\n{stdout}\n{stderr}"
-        return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
+        env = self.env | (options.get("env") or {})
+        if self._forked and argv[0] == SPINCTL and options.keys() <= {"env", "cwd"} and self._forked.can_run(env):
+            imports = ["spin.transport.ssh.builtin_ssh"] if self.transport == "asyncssh" else []
+            cwd = options.get("cwd") or self.project
+            done = self._forked.run(
+                argv, env=env, cwd=cwd, timeout=timeout, namespaces=self._namespaces, imports=imports
+            )
+        else:
+            child = self.start_program(argv, **options)
+            outputs = child.communicate(timeout=timeout)
+            done = subprocess.CompletedProcess(argv, child.returncode, *outputs)
+        assert code in (None, done.returncode), f"{argv} exited with {done.returncode}:\n{done.stdout}\n{done.stderr}"
+        return done
+
+    @functools.cached_property
+    def _namespaces(self):
+        """The controller's, if it has any of its own."""
+        enter = self.cluster.command([])
+        return [self._cleanup.enter_context(file) for file in open_namespaces(enter)] if enter else []
 
     def json(self, command, *arguments, **options):
         return json.loads(self.spin(command, "--json", *arguments, **options).stdout)
@@ -83,16 +103,10 @@ class World:
 
     def job_processes(self, node=None):
         """What jobs and `exec` have started and not ended, without Spin's own supervisors."""
-        return [process for process in self.cluster.processes(node) if "SPIN_MARKER" in process.environ]
+        return list(filter(_belongs_to_job, self.cluster.processes(node)))
 
     def supervisors(self, node=None):
-        """They share a command line with the fork server that forked them, which unlike them leads a session."""
-        found = []
-        for process in self.cluster.processes(node):
-            with contextlib.suppress(ProcessLookupError):
-                if "jobs.supervise.supervisor" in " ".join(process.cmdline) and os.getsid(process.pid) != process.pid:
-                    found.append(process)
-        return found
+        return list(filter(_is_supervisor, self.cluster.processes(node)))
 
     def close(self):
         """Fail if the test left a job's process or a supervisor behind."""
@@ -100,10 +114,25 @@ class World:
             child.kill()
             with child:
                 pass
+        self._cleanup.close()
         try:
-            wait_until(lambda: not self.job_processes() and not self.supervisors(), "the jobs to end", timeout=20)
+            wait_until(lambda: not self._leftovers(), "the jobs to end", timeout=20)
         except TimeoutError:
-            left = self.job_processes() + self.supervisors()
+            left = self._leftovers()
             for process in left:
                 subprocess.run(["kill", "-KILL", str(process.pid)], check=False)
             raise AssertionError(f"processes were left behind: {[process.cmdline for process in left]}") from None
+
+    def _leftovers(self):
+        return [process for process in self.cluster.processes() if _belongs_to_job(process) or _is_supervisor(process)]
+
+
+def _belongs_to_job(process):
+    return "SPIN_MARKER" in process.environ
+
+
+def _is_supervisor(process):
+    """It shares a command line with the fork server that forked it, which unlike it leads a session."""
+    with contextlib.suppress(ProcessLookupError):
+        return "jobs.supervise.supervisor" in " ".join(process.cmdline) and os.getsid(process.pid) != process.pid
+    return False
