@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import shlex
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
-from spin.cli.report import duration, headline
+from spin.cli.report import duration, remarks
 from spin.cli.terminal import plain
 from spin.config import fold_names
+from spin.jobs.conditions import LastSave, human_time
 from spin.jobs.info import JobInfo
 from spin.monitor.numbers import Point, Series
 from spin.monitor.overview import GpuLoad, NodeLoad, Overview
@@ -134,14 +136,13 @@ def _jobs(overview: Overview, width: int, room: int | None) -> list[Text]:
     jobs = sorted((job for job in overview.jobs if job.state != "queued"), key=lambda job: job.id not in series)
     queued = [job.name or job.id for job in reversed(overview.jobs) if job.state == "queued"]
     ending = [Text(plain(f"{len(queued)} queued: {' '.join(queued)}"), "yellow")] if queued else []
-    spare = None if room is None else max(room - len(ending) - sum(1 + bool(job.cause) for job in jobs), 0)
+    spare = None if room is None else max(room - len(ending) - sum(1 + len(remarks(job)) for job in jobs), 0)
     share = None if spare is None else spare // max(len(series), 1)
     lines = []
     for job in jobs:
         own = series.get(job.id, {})
         lines.append(_job_line(job, own, with_value=share == 0))
-        if job.cause:
-            lines.append(Text(plain(f"  {headline(job.cause)}"), "red"))
+        lines += [Text(plain(f"  {remark}"), "red" if job.cause else "yellow") for remark in remarks(job)]
         lines += _sparklines(dict(list(own.items())[:share]), width)
     return [*_cut(lines, room and max(room - len(ending), 1), "lines"), *ending]
 
@@ -154,9 +155,16 @@ def _job_line(job: JobInfo, series: Series, with_value: bool) -> Text:
         Text("" if job.state == "unknown" else duration(job)),
         Text(f"step {step.step:.0f}" if step and step.step is not None else ""),
         *(Text(f"{key} {_number(points[-1].value)}") for key, points in list(series.items())[: int(with_value)]),
+        Text(_saved(job.saves) if job.saves else ""),
         Text(plain(f"{fold_names(node.name for node in job.nodes)}  {shlex.join(job.command)}"), "dim"),
     ]
     return Text("  ").join(filter(None, parts))
+
+
+def _saved(save: LastSave) -> str:
+    if save.time is None:
+        return ""
+    return f"saved {human_time(time.time() - save.time.timestamp())} ago x{save.copies}"
 
 
 def _sparklines(series: Series, width: int) -> Iterator[Text]:

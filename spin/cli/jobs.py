@@ -9,7 +9,7 @@ import click
 from spin.cli import terminal
 from spin.cli.options import command, job_argument, json_option, open_set, set_argument
 from spin.cli.output import print_json, print_line, print_table
-from spin.cli.report import announce_end, duration, explain_failure, headline
+from spin.cli.report import announce_end, duration, explain_failure, remarks, unsafe_saves
 from spin.config import fold_names
 from spin.errors import SpinError
 from spin.jobs.info import JobInfo
@@ -40,6 +40,7 @@ def jobs(set_name: str, job: str | None, as_json: bool) -> None:
 def _row(info: JobInfo) -> list[str]:
     text = shlex.join(info.command)
     text = text if len(text) <= 60 else f"{text[:57]}..."
+    remark = "; ".join(remarks(info))
     return [
         info.id,
         info.name or "-",
@@ -48,7 +49,7 @@ def _row(info: JobInfo) -> list[str]:
         f"{info.started.astimezone():%m-%d %H:%M}",
         "-" if info.state == "unknown" else duration(info),
         fold_names(node.name for node in info.nodes),
-        f"{text}  # {headline(info.cause)[:100]}" if info.cause else text,
+        f"{text}  # {remark[:100]}" if remark else text,
     ]
 
 
@@ -57,9 +58,10 @@ def _describe(info: JobInfo) -> None:
         info.git
         and f"{str(info.git['commit'])[:10]} on {info.git['branch']}{', with changes' if info.git['dirty'] else ''}"
     )
+    detail = info.waiting_for if info.exit_code is None else f"exit code {info.exit_code}"
     facts = {
         "job": f"{info.id} ({info.name})" if info.name else info.id,
-        "state": info.state if info.exit_code is None else f"{info.state}, exit code {info.exit_code}",
+        "state": f"{info.state}, {detail}" if detail else info.state,
         "command": shlex.join(info.command),
         "env": " ".join(f"{name}={shlex.quote(value)}" for name, value in info.env.items()),
         "owner": info.owner,
@@ -68,10 +70,15 @@ def _describe(info: JobInfo) -> None:
         "attempt": info.attempt,
         "snapshot": info.snapshot,
         "git": git,
+        "saves": info.checkpoints and f"{shlex.join(info.checkpoints)}: {info.saves or 'none yet'}",
     }
     for name, value in facts.items():
         if value:
             print_line(f"{name + ':':10}{value}")
+    if warning := unsafe_saves(info):
+        print_line(f"{'':10}{warning}")
+    if info.saves and info.saves.conflicts:
+        print_line(f"{'':10}each node keeps its own {', '.join(info.saves.conflicts)}")
     print()
     rows = [
         (node.rank, node.name, node.state, "-" if node.exit_code is None else node.exit_code) for node in info.nodes

@@ -48,6 +48,8 @@ def announce_end(info: JobInfo) -> int:
     terminal.say(f"after {duration(info)}{attempts}", f"job {info.id} {info.state}", colour)
     for line in explain_failure(info):
         terminal.say(line)
+    if warning := unsafe_saves(info):
+        terminal.warn(warning)
     return info.exit_code or 0
 
 
@@ -55,12 +57,28 @@ def explain_failure(info: JobInfo) -> list[str]:
     if info.cause is None:
         return []
     lines = [headline(info.cause), *(f"  | {line}" for line in info.cause.lines)]
+    if info.cause.file:
+        lines.append(f"at {info.cause.file}:{info.cause.line}")
     others = [node for node in info.nodes if node.name != info.cause.node]
     if failed := [node.name for node in others if node.state in ("failed", "lost")]:
         lines.append(f"also failed: {fold_names(failed)}")
     if info.cause.kind != "timeout" and (stopped := [node.name for node in others if node.state == "stopped"]):
         lines.append(f"collateral: {len(stopped)} other node{'s' * (len(stopped) > 1)} ({fold_names(stopped)})")
+    if info.not_restarted:
+        lines.append(f"not restarted: {info.not_restarted}")
+    if info.cause.next_step:
+        lines.append(f"next step: {info.cause.next_step}")
     return lines
+
+
+def unsafe_saves(info: JobInfo) -> str | None:
+    return f"saves are not safe: {info.saves.problem}" if info.saves and info.saves.problem else None
+
+
+def remarks(info: JobInfo) -> list[str]:
+    """What a list of jobs should say of this one besides its state, the most pressing first."""
+    found = [info.cause and headline(info.cause), info.waiting_for, None if info.is_over else unsafe_saves(info)]
+    return [str(remark) for remark in found if remark]
 
 
 def headline(cause: Cause) -> str:
@@ -72,8 +90,6 @@ def headline(cause: Cause) -> str:
 
 
 def duration(info: JobInfo) -> str:
-    seconds = ((info.ended or datetime.datetime.now(datetime.timezone.utc)) - info.started).total_seconds()
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.1f}s"
+    from spin.jobs.conditions import human_time  # `run` imports this module before it starts a job, and that one after
+
+    return human_time(((info.ended or datetime.datetime.now(datetime.timezone.utc)) - info.started).total_seconds())

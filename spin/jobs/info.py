@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from spin.jobs import unlinked
+from spin.jobs.conditions import LastSave, Waiting, last_save_of, moment, waiting_of
 from spin_agent.shared import verdict as verdicts
 from spin_agent.shared.jobs import FaultKind, FinalNodeState, FinalState, Report, Spec, Verdict
 from spin_agent.shared.verdict import Evidence
@@ -25,6 +26,9 @@ class Cause:
     detail: str  # finer than the kind: exception, cuda-oom, oom-kill, ...
     worker: int | None  # its rank under torchrun
     lines: list[str]  # its traceback or last output; for a stall, the stacks
+    file: str | None = None  # with `line`, the innermost frame in the user's own code
+    line: int | None = None
+    next_step: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class JobInfo:
     task: str | None
     gpus: int
     secrets: list[str]  # their names
+    waiting_for: Waiting | None = None
+    not_restarted: str | None = None  # why a failed job with --restarts was not started again
+    checkpoints: list[str] = field(default_factory=list)
+    saves: LastSave | None = None
 
     @property
     def is_over(self) -> bool:
@@ -105,6 +113,7 @@ def describe(
         ended = started + max((report["ended"] or 0) - report["started"] for report in witnesses)
     else:
         nodes = [_live_node(name, rank, reports.get(name)) for rank, name in enumerate(ranks)]
+    in_order = {name: reports[name] for name in (*ranks, *spec["members"]) if name in reports}
     return JobInfo(
         id=spec["id"],
         name=spec["name"],
@@ -112,8 +121,8 @@ def describe(
         state=verdict["state"] if verdict else "unknown" if not running else "queued" if queued else "running",
         exit_code=verdict["exit_code"] if verdict else None,
         attempt=attempt,
-        started=_moment(started),
-        ended=None if ended is None else _moment(ended),
+        started=moment(started),
+        ended=None if ended is None else moment(ended),
         snapshot=spec["snapshot"],
         git=spec["git"],
         command=spec["command"],
@@ -124,6 +133,10 @@ def describe(
         task=spec["task"],
         gpus=spec["gpus"],
         secrets=spec["secrets"],
+        waiting_for=waiting_of(in_order, clocks),
+        not_restarted=verdict.get("not_restarted") if verdict else None,
+        checkpoints=spec["checkpoints"],
+        saves=last_save_of(in_order, clocks),
     )
 
 
@@ -165,7 +178,8 @@ def _cause(spec: Spec, verdict: Verdict, reports: Mapping[str, Report]) -> Cause
     cause = verdict["cause"]
     if cause is None:
         return None
-    values = {field.name: cause[field.name] for field in fields(Cause)}  # type: ignore[literal-required]
+    known = {one.name for one in fields(Cause)}
+    values: dict[str, Any] = {name: value for name, value in cause.items() if name in known}
     own = reports[cause["node"]]["outcome"] if cause["node"] in reports else None
     if cause["kind"] == "node-lost" and own and own["fault"] and own["fault"]["kind"] == "node-lost":
         values["message"] = own["fault"]["message"]  # the others saw only silence; the node itself knows why
@@ -183,7 +197,3 @@ def _live_node(name: str, rank: int, report: Report | None) -> JobNode:
     if result is None:
         return JobNode(name, rank, "stopped" if report["over"] else "queued" if report["queued"] else "running", None)
     return JobNode(name, rank, verdicts.node_state(result), result["exit_code"])
-
-
-def _moment(timestamp: float) -> datetime.datetime:
-    return datetime.datetime.fromtimestamp(timestamp, datetime.timezone.utc)
