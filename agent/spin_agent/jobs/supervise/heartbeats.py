@@ -4,23 +4,26 @@
   address on every node). The caller then sends its name. After that, both send statuses.
 - Of two members, the later one in the job's list connects. The earlier one does so only if that takes too long.
 - A newer status replaces an unsent one. An outage is not an error here: consensus.py decides when a member is lost.
+- A peer that keeps refusing calls, at an address where it used to be, has no supervisor any more. That is reported.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import resource
 import selectors
 import socket
 import ssl
 import time
-from typing import Sequence
+from typing import Callable, Sequence
 
 from spin_agent.jobs.supervise import shapes
 from spin_agent.jobs.supervise.status import Status
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.links.peers import Credentials
+from spin_agent.shared.descriptors import allow_descriptors
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Decoder, Frame, encode
 from spin_agent.shared.jobs import Contact
@@ -30,6 +33,7 @@ _TIMEOUT = 3.0  # after an outage, a new connection is quicker than TCP's backed
 _HANDSHAKE_TIMEOUT = 60.0  # giving up on a busy coordinator only adds to its work; keepalives find a dead one
 _HANDSHAKE_SLICE = 0.1  # seconds spent on handshakes before the connected members are served again
 _WAIT_FOR_CALL = 2.0
+_REFUSED_FOR = _TIMEOUT + 1  # by then a peer behind a firewall that rejects our calls would have called us
 _BUSY = 32  # with this many handshakes under way, a member that has not called is probably in the queue
 _SWEEP_INTERVAL = 0.25
 _MOST_STRANGERS = 256  # connections that have not named themselves yet, beyond one for each member
@@ -39,16 +43,12 @@ _OTHER_DESCRIPTORS = 24  # a supervisor's own files, pipes and sockets
 def raise_descriptor_limit(members: int) -> dict[str, list[int]]:
     """Allow two connections per member, since a new one can overlap the old one. Return the previous limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * members + _MOST_STRANGERS + _OTHER_DESCRIPTORS
-    if hard != resource.RLIM_INFINITY:
-        if hard < members + _OTHER_DESCRIPTORS:
-            raise AgentError(
-                f"supervising {members} nodes takes {members + _OTHER_DESCRIPTORS} open files, and the limit is {hard}",
-                "Raise the hard limit (`ulimit -Hn`), then run `spinctl disconnect`.",
-            )
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    if hard != resource.RLIM_INFINITY and hard < members + _OTHER_DESCRIPTORS:
+        raise AgentError(
+            f"supervising {members} nodes takes {members + _OTHER_DESCRIPTORS} open files, and the limit is {hard}",
+            "Raise the hard limit (`ulimit -Hn`), then run `spinctl disconnect`.",
+        )
+    allow_descriptors(2 * members + _MOST_STRANGERS + _OTHER_DESCRIPTORS)
     return {"RLIMIT_NOFILE": [soft, hard]}
 
 
@@ -61,6 +61,8 @@ class _Peer:
         self.call_at = 0.0
         self.status: Status | None = None  # the latest status to send to this peer
         self.stale_at = 0.0
+        self.address: str | None = None  # where it last was
+        self.refusing_since: float | None = None
 
 
 class _Connection:
@@ -86,19 +88,27 @@ class Heartbeats:
         ports: Sequence[int] | None,
         loopback: bool,
         troubles: Troubles,
+        port: int | None = None,
     ) -> None:
+        """`port` is where the peers knew this member before. If it is taken, only this member can make the calls."""
         self._credentials, self._troubles = credentials, troubles
         self._job, self._members = job, frozenset(members)
         self._later = frozenset(members[members.index(me) + 1 :])
-        self._listener = network.listen(ports, loopback)
+        try:
+            self._listener = network.listen((port, port) if port else ports, loopback)
+        except AgentError:
+            self._listener = network.listen(ports, loopback)
         self._listener.setblocking(False)
         addresses = [network.LOOPBACK] if loopback else network.candidates()
         self.contact = Contact(name=f"{job}/{me}", addresses=addresses, port=self._listener.getsockname()[1])
         self.contacts: dict[str, Contact] = {}  # a member that is missing here can still call us
+        # Takes over a connection whose first frame is a request, not a name. It must not block.
+        self.on_call: Callable[[socket.socket, Frame], object] = lambda sock, request: sock.close()
         self._peers: dict[str, _Peer] = {}
         self._unsent: set[_Peer] = set()
         self._deadlines: dict[_Connection, float] = {}  # for connections with an unidentified peer, oldest first
         self._received: list[Status] = []
+        self._refusals: set[str] = set()
         self._sweep_at = 0.0
         self._leaving = False
         self._is_accepting = True
@@ -144,6 +154,11 @@ class Heartbeats:
         received, self._received = self._received, []
         return received
 
+    def refusals(self) -> set[str]:
+        """The members whose supervisors were found to be gone since the last call."""
+        refusals, self._refusals = self._refusals, set()
+        return refusals
+
     def leave(self, timeout: float) -> None:
         """Send what is left, and wait for each peer to hang up, which shows that it has read everything."""
         deadline, self._leaving = time.monotonic() + timeout, True
@@ -185,7 +200,15 @@ class Heartbeats:
             with contextlib.suppress(OSError):
                 sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
                 peer.calls[address] = self._add(sock, peer)
-                sock.connect_ex((address, contact["port"]))  # the handshake finds out if this failed
+                # The handshake finds out if this fails later.
+                self._note_refusal(peer.calls[address], sock.connect_ex((address, contact["port"])))
+
+    def _note_refusal(self, call: _Connection, error: int) -> None:
+        peer, now = call.peer, time.monotonic()
+        if error == errno.ECONNREFUSED and peer and peer.address and peer.calls.get(peer.address) is call:
+            peer.refusing_since = peer.refusing_since or now
+            if now - peer.refusing_since >= _REFUSED_FOR:
+                self._refusals.add(peer.name)
 
     def _accept(self) -> None:
         try:
@@ -218,6 +241,8 @@ class Heartbeats:
         if job != self._job or member not in self._members or (connection.peer and connection.peer.name != member):
             raise ConnectionError("this is not the peer that was meant")
         peer = self._peer(member)
+        peer.address, peer.refusing_since = connection.socket.getpeername()[0].replace("::ffff:", ""), None
+        self._refusals.discard(member)
         # When two members have called each other, both keep the call of the later one.
         if peer.connection and connection.is_ours == peer.calls_us != peer.connection.is_ours:
             raise ConnectionError("there is a connection already")
@@ -234,9 +259,12 @@ class Heartbeats:
         self._unsent.add(peer)  # the latest status may have been lost with an earlier connection
 
     def _drop(self, connection: _Connection) -> None:
+        self._forget(connection)
+        connection.socket.close()
+
+    def _forget(self, connection: _Connection) -> None:
         connection.is_closed = True
         self._selector.unregister(connection.descriptor)
-        connection.socket.close()
         self._deadlines.pop(connection, None)
         if peer := connection.peer:
             peer.calls = {address: call for address, call in peer.calls.items() if call is not connection}
@@ -255,6 +283,8 @@ class Heartbeats:
                 self._shake_hands(connection)
             if read:
                 self._read(connection)
+            if connection.is_closed:
+                return
             self._write(connection)
         except ssl.SSLWantReadError:
             pass
@@ -272,6 +302,7 @@ class Heartbeats:
 
     def _shake_hands(self, connection: _Connection) -> None:
         if not isinstance(connection.socket, ssl.SSLSocket):
+            self._note_refusal(connection, connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
             context = self._credentials.client if connection.is_ours else self._credentials.server
             connection.socket = context.wrap_socket(
                 connection.socket, server_side=not connection.is_ours, do_handshake_on_connect=False
@@ -288,6 +319,10 @@ class Heartbeats:
             while data := connection.socket.recv(1 << 14):
                 connection.decoder.feed(data)
                 while frame := connection.decoder.next_frame():
+                    if connection in self._deadlines and not connection.is_ours and "op" in frame.header:
+                        self._forget(connection)
+                        self.on_call(connection.socket, frame)
+                        return
                     if connection in self._deadlines:
                         self._identify(connection, frame.header.get("name"))
                     else:
