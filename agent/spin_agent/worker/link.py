@@ -30,6 +30,9 @@ class Link:
         sock = _socket.socket(_socket.AF_UNIX)
         try:
             sock.settimeout(_TIMEOUT)
+            name = f"{folder}/{os.getpid()}.link"  # by which system/traits.py tells it from the program's own sockets
+            sock.bind(name)
+            os.unlink(name)
             sock.connect(f"{folder}/{SOCKET}")
             self._descriptor = sock.detach()  # a socket object that is left open causes a ResourceWarning at exit
         finally:
