@@ -31,7 +31,7 @@ from spin_agent.sync.browse import BrowseService
 from spin_agent.sync.relay import Relay
 from spin_agent.sync.service import SyncService
 from spin_agent.system.gpus import nvidia_smi
-from spin_agent.system.shell import LoginEnvironment
+from spin_agent.system.login import LoginEnvironment
 
 IDLE_LIMIT = 600.0
 SILENCE_LIMIT = 45.0  # a controller that sends no heartbeat for this long loses its session, and so its locks
