@@ -71,7 +71,7 @@ def read(basics: Traits, listening: set[str]) -> Traits:
         handles_term=bool(handled & _TERM_BIT) and _may_signal(basics.pid),
         is_data_worker=is_data_worker,
         has_framework=any(library in maps for library in ("/libtorch", "/jaxlib/", "/libtensorflow")),
-        has_socket=any(file.startswith("socket:") for file in files.values()),
+        has_socket=_has_own_socket({file for file in files.values() if file.startswith("socket:")}),
         listens=not listening.isdisjoint(files.values()),
         stdin=files.get(0, ""),
         outputs=frozenset(files[n] for n in (1, 2) if files.get(n, "").startswith(("pipe:", "socket:", "/dev/pts/"))),
@@ -83,6 +83,14 @@ def is_failing(pid: int) -> bool:
     """Whether the process is exiting with a non-zero status. /proc shows that before its parent can learn it."""
     fields = _text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return len(fields) > 49 and fields[0] not in "Tt" and fields[49] != "0"
+
+
+def _has_own_socket(sockets: set[str]) -> bool:
+    """The one that joins Spin's hook to the supervisor does not count."""
+    if len(sockets) != 1:
+        return bool(sockets)
+    rows = [line.split() for line in _text("/proc/net/unix").splitlines() if line.endswith(".link")]
+    return sockets.isdisjoint(f"socket:[{row[6]}]" for row in rows)
 
 
 def _waits_for(call: list[str], files: dict[int, str]) -> str:
