@@ -40,13 +40,16 @@ class Runner:
         pipe: tuple[int, int],
         troubles: Troubles,
     ) -> None:
-        """Do now whatever could fail at the start, so that the job starts on all nodes or on none."""
         self.marker = os.urandom(8).hex()
         self.log_sizes: dict[str, int] = {}
         self._spec, self._params, self._folder, self._cwd, self._stacks_file = spec, params, folder, cwd, stacks_file
         self._pipe, self._troubles = pipe, troubles
         records.write_atomically(stacks_file, b"", durable=False)
-        self._command = environment.build(spec, params, first_plan(spec), cwd, self.marker, stacks_file)
+        self._is_prepared = False
+
+    def prepare(self) -> None:
+        """Do now whatever could fail at the start, so that the job starts on all nodes or on none."""
+        self._build(first_plan(self._spec))
 
     @property
     def warnings(self) -> list[str]:
@@ -80,17 +83,18 @@ class Runner:
 
     def run_on_end(self, script: str, verdict: Verdict) -> None:
         cause = verdict["cause"]
-        env = {
-            **self._command.shell.env,
-            "SPIN_JOB_STATE": verdict["state"],
-            "SPIN_JOB_CAUSE": f"{cause['node']}: {cause['message']}".replace("\0", "") if cause else "",
-        }
-        shell = self._command.shell._replace(env=env, cwd=self._cwd)
         attempt = self.open(verdict["attempt"])
         with contextlib.suppress(OSError):  # only the layout of the log depends on it
             attempt.log.end_line()  # the job may have left a progress bar
         try:
-            program = bash_or_sh(env)
+            if not self._is_prepared:
+                self.prepare()
+            env = {
+                **self._command.shell.env,
+                "SPIN_JOB_STATE": verdict["state"],
+                "SPIN_JOB_CAUSE": f"{cause['node']}: {cause['message']}".replace("\0", "") if cause else "",
+            }
+            shell, program = self._command.shell._replace(env=env, cwd=self._cwd), bash_or_sh(env)
             attempt.start(environment.Command(program, ["on_end", "-c", task_shell.checked(script, program)], shell))
             attempt.wait(_ON_END_TIMEOUT)
             if attempt.exit_code is None:
@@ -106,13 +110,15 @@ class Runner:
             self._params["name"], processes.find(self.marker, os.getpid()), self._stacks_file, self._cwd
         )
 
+    def _build(self, plan: AttemptPlan) -> None:
+        self._command = environment.build(self._spec, self._params, plan, self._cwd, self.marker, self._stacks_file)
+        self._is_prepared = True
+
     def _start(self, attempt: Attempt, plan: AttemptPlan) -> Outcome | None:
         try:
             if after := plan["after"]:
                 attempt.say(f"attempt {plan['attempt']} begins; the last ended on {after['node']}: {after['message']}")
-                self._command = environment.build(
-                    self._spec, self._params, plan, self._cwd, self.marker, self._stacks_file
-                )
+                self._build(plan)
             attempt.start(self._command)
         except Exception as error:
             message = f"{self._spec['command'][0]} did not start: {explain(_of_exec(error, self._command.program))}"

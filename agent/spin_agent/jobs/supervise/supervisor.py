@@ -107,6 +107,7 @@ class Supervisor:
         self._runner = Runner(
             spec, params, self._folder, cwd, f"{self._socket_path}.stacks", self._pipe, self._troubles
         )
+        self._runner.prepare()
         in_background(self._do_work)  # start now, since the job may later use up the node's threads
         if params["pem"]:
             credentials, ports = peers.credentials(params["pem"]), spec["peer_ports"]
