@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-clusters test-frameworks test-gpu lint bench chaos reference FORCE
+.PHONY: demo test test-slow test-clusters test-frameworks test-gpu lint bench chaos plants reference FORCE
 
 demo: .venv/.train
 	$(BIN)/spinctl demo
@@ -34,6 +34,9 @@ bench: .venv/.bench
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos
+
+plants: .venv/.dev
+	$(BIN)/python -m tests.plants
 
 reference: .venv/.dev
 	$(BIN)/python -m tests.reference > docs/commands.md
