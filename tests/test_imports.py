@@ -51,3 +51,32 @@ def test_no_cycle_passes_through_an_init_file(folder, package):
         for module, names in modules.items()
     }
     assert list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError, which names the modules
+
+
+# All that a warm command may import, beside Spin's modules and what these import themselves. Each addition costs every
+# command time: import it in the function that needs it instead.
+_FOR_PUSH = (
+    "__future__, atexit, bisect, concurrent.futures, dataclasses, fcntl, gc, getpass, glob, hashlib, json, math"
+    ", pathlib, pwd, resource, shlex, signal, socket, struct, typing, zlib"
+)
+_FOR_RUN = f"{_FOR_PUSH}, click, heapq, locale"
+
+
+def imported_by(result):
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines() if line.startswith("import time:")}
+
+
+@pytest.mark.parametrize(
+    ("command", "libraries", "most_of_spins"),
+    [(["push"], _FOR_PUSH, 72), (["run", "--push", "--all", "--", "true"], _FOR_RUN, 110)],
+    ids=["push", "run"],
+)
+def test_a_warm_command_imports_little(ssh_world, command, libraries, most_of_spins):
+    profile = {"PYTHONPROFILEIMPORTTIME": "1"}
+    ssh_world.spin(*command)
+    ssh_world.write({"edited": "1"})
+    loaded = imported_by(ssh_world.spin(*command, env=profile))
+    allowed = imported_by(ssh_world.program([sys.executable, "-c", f"import {libraries}"], env=profile))
+    spins = {name for name in loaded if name.partition(".")[0] in ("spin", "spin_agent")}
+    assert loaded - spins - allowed == set()
+    assert 0 < len(spins) <= most_of_spins, sorted(spins)

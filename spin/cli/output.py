@@ -7,8 +7,6 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-import click
-
 from spin.cli.terminal import has_colour, plain
 
 
@@ -29,6 +27,7 @@ def print_line(text: str) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns, never wrapped or cut, so that they can be piped."""
+    import click
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -9,8 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-import click
-
 from spin.cli.prefixer import Prefixer
 from spin.reporter import Reporter
 
@@ -33,6 +31,8 @@ def has_colour(stream: object) -> bool:
 
 def say(text: str, label: str = "", colour: str | None = None) -> None:
     if label and has_colour(sys.stderr):
+        import click
+
         label = click.style(label, fg=colour, bold=True)
     with _printing, contextlib.suppress(OSError):  # a closed terminal must not change what happens
         sys.stderr.write(f"{label} {plain(text)}\n" if label else f"{plain(text)}\n")

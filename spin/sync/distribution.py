@@ -6,19 +6,20 @@ tree while that goes on. Whatever peers could not supply, the controller sends i
 
 from __future__ import annotations
 
+import importlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent import futures
 from typing import TYPE_CHECKING, TypeVar
 
 from spin.config import Node, fold_names
-from spin.core.parallel import Results, each, start_each
-from spin.errors import Conflict, ConnectionLost, Refused, SpinError, combine, flatten, name_some
+from spin.core.parallel import Results, each, gather, start, start_each
+from spin.errors import Conflict, ConnectionLost, Refused, SpinError, Unreachable, combine, flatten, name_some
 from spin.sync.content import Content
 from spin.transport.context import Context
 from spin.transport.link import Link
-from spin_agent.shared.operations import sync
+from spin_agent.shared.operations import Request, sync
 
 if TYPE_CHECKING:
     from spin_agent.shared.jobs import Contact
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Advance = Callable[[int], None]
 _DIRECT_BYTES = 256 << 10  # to all nodes together
 _PROGRESS_INTERVAL = 0.5
+SPARE_TIMEOUT = 5.0  # seconds for a spare to answer, once all other nodes have
 
 
 def new_token() -> str:
@@ -36,6 +38,22 @@ def new_token() -> str:
 def sources_of(position: int) -> list[int]:
     """The positions in the tree that a node fetches from: first its parent's, then each further ancestor's."""
     return [(position - 1) // 2, *sources_of((position - 1) // 2)] if position else []
+
+
+def spares_among(context: Context, nodes: Collection[Node]) -> set[Node]:
+    """Those that a transfer can do without. If it goes to spares alone, there are none."""
+    spares = set(context.config.spares).intersection(nodes)
+    return spares if len(spares) < len(nodes) else set()
+
+
+def await_links(links: dict[Node, futures.Future[Link]], spares: set[Node], timeout: float) -> Results[Node, Link]:
+    """Wait for the nodes, and then for `timeout` more for the spares. A dead one takes far longer to fail."""
+    futures.wait([link for node, link in links.items() if node not in spares])
+    late = futures.wait(links.values(), timeout).not_done
+    results = gather({node: link for node, link in links.items() if link not in late})
+    for node in (node for node, link in links.items() if link in late):
+        results.errors[node] = Unreachable("it does not answer", nodes=[node.name])
+    return results
 
 
 class Distribution:
@@ -49,6 +67,7 @@ class Distribution:
         force: bool = False,
         dry_run: bool = False,
         stays: Callable[[str], bool] = lambda path: False,
+        spare_timeout: float = SPARE_TIMEOUT,
     ) -> None:
         """`stays` says whether a path that has left the manifest is merely ignored now, and so must not be deleted."""
         self._context = context
@@ -57,6 +76,7 @@ class Distribution:
         self._force = force
         self._dry_run = dry_run
         self._stays = stays
+        self._spare_timeout = spare_timeout
         self._token = token
         self._copy = copy
         self._links: dict[Node, Link] = {}  # a transfer lives in one connection
@@ -87,7 +107,7 @@ class Distribution:
         self._delta, payload = self._content.guess(len(self._links))
         released = list(filter(self._stays, self._delta["removed"])) if self._delta else []
         while True:
-            results = each(self._links, lambda node: self._stage_on(node, released, payload))
+            results = self._stage_on_all(self._request(released, payload))
             if not any(isinstance(error, Refused) and error.code == "busy" for error in results.errors.values()):
                 break
             self._wait_for_locks()
@@ -100,8 +120,28 @@ class Distribution:
         again = [node for node in more if more[node]]
         self._replies.update(self._on(again, lambda node: self._stage_on(node, released + more[node], payload)))
 
+    def _stage_on_all(self, request: Request[sync.Staged]) -> Results[Node, sync.Staged]:
+        """A warm connection may turn out to be dead. If it delivers the request later, that only stages."""
+
+        def working(node: Node, link: Link) -> Link:
+            return link if link.await_greeting() else self._connections.link(node)
+
+        replies = {node: link.send(request) for node, link in self._links.items()}
+        importlib.import_module("spin.sync.results")  # needed later, and free while the replies are on their way
+        doubtful = {node: start(working, node, link) for node, link in self._links.items() if not link.is_greeted}
+        confirmed = await_links(doubtful, spares_among(self._context, self._links), self._spare_timeout)
+        for node, link in confirmed.values.items():
+            if link is not self._links[node]:
+                self._links[node], replies[node] = link, link.send(request)
+        results = gather({node: reply for node, reply in replies.items() if node not in confirmed.errors})
+        results.errors.update(confirmed.errors)
+        return results
+
     def _stage_on(self, node: Node, released: list[str], payload: bytes | None = None) -> sync.Staged:
-        request = sync.stage(
+        return self._links[node].call(self._request(released, payload))
+
+    def _request(self, released: list[str], payload: bytes | None) -> Request[sync.Staged]:
+        return sync.stage(
             workdir=self._context.workdir,
             token=self._token,
             owner=self._context.owner,
@@ -113,14 +153,6 @@ class Distribution:
             dry_run=self._dry_run,
             payload=payload or b"",
         )
-        try:
-            return self._links[node].call(request)
-        except ConnectionLost:
-            if self._links[node].is_greeted:
-                raise
-        # A warm connection has turned out to be dead. If it delivers the request later, that only stages.
-        self._links[node] = self._connections.link(node)
-        return self._links[node].call(request)
 
     def _wait_for_locks(self) -> None:
         """Another transfer holds some of the nodes. Release all, then lock them in name order, to avoid deadlock."""
@@ -240,7 +272,7 @@ class Distribution:
     def _apply(self) -> dict[Node, sync.Applied]:
         busy = [node for node, plan in self._plans().items() if not plan["idle"]]
         try:
-            return self._on(busy, lambda node: self._links[node].call(sync.apply()))
+            return self._tolerating_spares(gather({node: self._links[node].send(sync.apply()) for node in busy}))
         except SpinError as error:
             for one in flatten(error):
                 one.next_step = f"{one.next_step} Other nodes may have the new files; the next push mends that.".strip()

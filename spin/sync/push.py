@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from spin.config import Node, fold_names
 from spin.core.cache import CacheFile
-from spin.core.parallel import start, start_each
+from spin.core.parallel import start
 from spin.errors import name_some
 from spin.reporter import Reporter
 from spin.sync import commits
 from spin.sync.advice import Adviser
 from spin.sync.content import LocalContent, SourceChanged
-from spin.sync.distribution import Distribution, new_token, retrying
+from spin.sync.distribution import SPARE_TIMEOUT, Distribution, await_links, new_token, retrying, spares_among
 from spin.sync.git import GitFailed
 from spin.sync.ignore import Ignore
 from spin.sync.manifest_lines import ManifestLines
 from spin.sync.scan import Hasher, Tree, walk
 from spin.transport.context import Context
+from spin.transport.head_start import head_start
 from spin.transport.link import Link
 from spin_agent.shared.operations import sync
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # its dataclasses are slow to define, and a `run` without a p
     from spin.sync.results import PushResult
 
 _WORTH_READING = 64_000_000  # bytes; the most that is hashed just to learn whether the project has changed
+_ABSENT_SPARE_TIMEOUT = 0.3  # seconds, so that --watch stays quick while a spare is away; its login goes on meanwhile
 
 
 class PreparedPush(NamedTuple):
@@ -51,6 +53,7 @@ class Pusher:
         self._last: ManifestLines | None = None
         self._overruled_file = CacheFile("overruled", str(self._root))
         self._adviser = Adviser(context.reporter, self._root, context.config.name)
+        self._spare_timeout = SPARE_TIMEOUT
         self.tree = Tree(str(self._root))  # as it was last seen
         self.ignore: Ignore | None = None  # the rules that were applied to it
 
@@ -59,24 +62,28 @@ class Pusher:
         return Hasher(str(self._root))
 
     def push(self, nodes: Sequence[Node], *, force: bool = False, dry_run: bool = False) -> PushResult:
-        from spin.sync.results import summarise
-
         connections = self._context.connections
         sent_before = connections.bytes_sent
+        spares, timeout = spares_among(self._context, nodes), self._spare_timeout
 
         def attempt() -> PushResult:
-            token = new_token()
-            connecting = start_each(nodes, lambda node: self._get_ready(node, token))  # while the project is read
+            token, prescanning = self._begin(nodes)
+            connecting = {node: start(self._get_ready, node, token, prescanning) for node in nodes}
             ignore = self._walk()
             content = self._read(ignore, dry_run)
             record_commit = None if dry_run else self._ask_for_commit(content.changed)
             stays = self._staying(ignore)
-            distribution = Distribution(self._context, content, token=token, force=force, dry_run=dry_run, stays=stays)
+            distribution = Distribution(
+                self._context, content, token=token, force=force, dry_run=dry_run, stays=stays, spare_timeout=timeout
+            )
             try:
-                staged, applied = distribution.run(connecting())
+                staged, applied = distribution.run(await_links(connecting, spares, timeout))
             except SourceChanged as error:
                 self._hasher.forget(error.path)
                 raise
+            from spin.sync.results import summarise
+
+            self._spare_timeout = SPARE_TIMEOUT if spares <= staged.keys() else _ABSENT_SPARE_TIMEOUT
             if record_commit:
                 record_commit(content.snapshot)
                 self._remember(content)
@@ -94,6 +101,7 @@ class Pusher:
         """Fit the change since the last push into one request, without asking any node. If None, call `push`."""
         if self._last_push() is None:
             return None
+        token, _ = self._begin(nodes)
         ignore = self._walk()
         if self._hasher.unread_bytes(self.tree) > _WORTH_READING:
             return None
@@ -108,7 +116,7 @@ class Pusher:
         self._ask_for_commit(content.changed)(content.snapshot)
         released = list(filter(self._staying(ignore), delta["removed"] if delta else []))
         request = sync.SmallPush(
-            token=new_token(), owner=self._context.owner, snapshot=content.snapshot, delta=delta, released=released
+            token=token, owner=self._context.owner, snapshot=content.snapshot, delta=delta, released=released
         )
 
         def finish(results: Mapping[Node, sync.SmallPushResult]) -> None:
@@ -124,9 +132,16 @@ class Pusher:
         """What this machine last pushed to this set. The nodes may hold something else by now."""
         return self._last_id_file.read().get("snapshot")
 
-    def _get_ready(self, node: Node, token: str) -> Link:
+    def _begin(self, nodes: Sequence[Node]) -> tuple[str, Collection[Link]]:
+        """Return a token for the transfer, and the links whose nodes are already checking their files for it."""
+        prescan = head_start.take_prescan(self._context.workdir, (node.name for node in nodes))
+        return (prescan.token, prescan.links) if prescan else (new_token(), ())
+
+    def _get_ready(self, node: Node, token: str, prescanning: Collection[Link]) -> Link:
+        """Connect, and have the node check its files while the project is read here."""
         link = self._context.connections.link(node, unconfirmed=True)
-        link.send(sync.prescan(workdir=self._context.workdir, token=token))
+        if link not in prescanning:
+            link.send(sync.prescan(workdir=self._context.workdir, token=token))
         return link
 
     def _read(self, ignore: Ignore, dry_run: bool) -> LocalContent:

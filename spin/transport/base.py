@@ -12,11 +12,10 @@ from spin.config import Node, SetConfig
 from spin.core.cache import key_of
 from spin.errors import UsageError
 from spin.reporter import Reporter
+from spin.transport.head_start import WARM_TIMEOUT, head_start
 from spin.transport.link import Link
 from spin_agent.shared.paths import runtime_dir
 from spin_agent.shared.rpc import Channel
-
-WARM_TIMEOUT = 3.0
 
 
 class Transport(abc.ABC):
@@ -60,7 +59,8 @@ class Transport(abc.ABC):
 def link_through(socket_path: str, node: Node) -> Link | None:
     """None if nothing listens there."""
     with contextlib.suppress(OSError):
-        return Link(node.name, Channel.to_path(socket_path, WARM_TIMEOUT))
+        opened = head_start.take_link(socket_path, node.name)
+        return opened or Link(node.name, Channel.to_path(socket_path, WARM_TIMEOUT))
     return None
 
 

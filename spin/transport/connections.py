@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from spin.config import Node, SetConfig
 from spin.core.parallel import Results, each
@@ -17,8 +17,10 @@ from spin.transport.credentials import credentials_for
 from spin.transport.link import Link
 from spin.transport.registry import transport_for
 from spin_agent.shared.descriptors import allow_descriptors
-from spin_agent.shared.jobs import Contact
-from spin_agent.shared.operations import Request, peers
+from spin_agent.shared.operations import Request
+
+if TYPE_CHECKING:  # it and operations.peers are slow to import, and a small push needs neither
+    from spin_agent.shared.jobs import Contact
 
 R = TypeVar("R")
 
@@ -106,6 +108,8 @@ class Connections:
 
     def listen(self, nodes: Sequence[Node]) -> Results[Node, Contact]:
         """Open the nodes' agents to each other, and return their contacts."""
+        from spin_agent.shared.operations import peers
+
         loopback = self.share_loopback(nodes)
         results = self.call_each(nodes, peers.listen(pem=self.pem, ports=self.config.peer_ports, loopback=loopback))
         results.values = {node: at_its_address(node, contact, loopback) for node, contact in results.values.items()}
@@ -125,6 +129,8 @@ class Connections:
 
     def disconnect(self, node: Node) -> None:
         """What is on this machine ends even if the node cannot be reached."""
+        from spin_agent.shared.operations import peers
+
         try:
             self.call(node, peers.retire())
         except Gone:

@@ -6,12 +6,15 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from spin.config import Node, Project, SetConfig
 from spin.errors import UsageError
 from spin.reporter import Reporter
 from spin.transport.connections import Connections
-from spin_agent.shared.operations.nodes import Setting
+
+if TYPE_CHECKING:
+    from spin_agent.shared.operations.nodes import Setting
 
 
 @dataclass(frozen=True)

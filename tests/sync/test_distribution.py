@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from spin.core.parallel import Results
 from spin.errors import Refused
 from spin.sync.distribution import Distribution, sources_of
 from tests.cluster import wait_until
@@ -135,12 +136,12 @@ def test_nodes_that_share_a_home_are_written_and_read_once(own_world):
 def test_a_spare_that_fails_while_it_writes_a_shared_disk_fails_the_push(local_world, monkeypatch, request):
     local_world.configure(nodes=["node0"], spares=["node1"])
 
-    def stage_on(spread, node, *arguments):
-        if node.name == "node1":
-            raise Refused("No space left on device", "", "os", nodes=["node1"])
-        return {"shared_with": "node1", "plan": None, "running_jobs": []}
+    def stage_on_all(distribution, request):
+        node, spare = distribution._links
+        full = Refused("No space left on device", "", "os", nodes=["node1"])
+        return Results({node: {"shared_with": "node1", "plan": None, "running_jobs": []}}, {spare: full})
 
-    monkeypatch.setattr(Distribution, "_stage_on", stage_on)
+    monkeypatch.setattr(Distribution, "_stage_on_all", stage_on_all)
     with pytest.raises(Refused, match="node1: No space"):
         request.getfixturevalue("syncset").push()
 

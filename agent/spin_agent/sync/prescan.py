@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import queue
 import stat
 import time
 
 from spin_agent.shared.manifest import folders_of, signature
 from spin_agent.sync.ledger import Ledger
+from spin_agent.sync.workspace import Workspace
 
 # A prescan is trusted for this many seconds, and for longer in a large project, which the controller reads for longer.
 _LIFE = 1.0
@@ -27,6 +29,29 @@ class Prescan:
 
     def is_valid_for(self, ledger: Ledger) -> bool:
         return ledger is self._ledger and time.monotonic() < self._expires
+
+
+_begun: dict[str, queue.SimpleQueue[Prescan | None]] = {}  # by their transfers' tokens
+
+
+def make(workspace: Workspace, token: str) -> None:
+    """Scan, and keep the result until it is taken or discarded."""
+    result = _begun[token] = queue.SimpleQueue()
+    prescan = None
+    try:
+        prescan = Prescan(workspace.root, workspace.pushed.read())
+    finally:
+        result.put(prescan)
+
+
+def take(token: str) -> Prescan | None:
+    """Waits for one that is under way."""
+    result = _begun.pop(token, None)
+    return result.get() if result else None
+
+
+def discard(token: str) -> None:
+    _begun.pop(token, None)
 
 
 def _doubtful(root: str, ledger: Ledger) -> list[str]:

@@ -14,10 +14,9 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.manifest import Manifest
 from spin_agent.shared.operations import sync
 from spin_agent.shared.rpc import Handlers
-from spin_agent.sync import fetch
+from spin_agent.sync import fetch, prescan
 from spin_agent.sync.ledger import Ledger
 from spin_agent.sync.lock import Held
-from spin_agent.sync.prescan import Prescan
 from spin_agent.sync.relay import Relay
 from spin_agent.sync.transfer import Transfer
 from spin_agent.sync.workspace import Workspace
@@ -31,8 +30,8 @@ class SyncService:
         self._relay = relay
         self._jobs_in = jobs_in
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
-        self._prescanning = threading.Lock()
-        self._prescans: dict[str, Prescan] = {}  # at most one, by its transfer's token
+        self._prescan_token = ""
+        session.cleanup.callback(lambda: prescan.discard(self._prescan_token))
         self._releasing = threading.Lock()
         self._token: str | None = None
         self._reserved = False
@@ -65,9 +64,9 @@ class SyncService:
         return self._current
 
     def _prescan(self, workdir: str, token: str) -> None:
-        workspace = self._workspace(workdir)
-        with self._prescanning:
-            self._prescans = {token: Prescan(workspace.root, workspace.pushed.read())}
+        prescan.discard(self._prescan_token)
+        self._prescan_token = token
+        prescan.make(self._workspace(workdir), token)
 
     def _reserve(self, workdir: str, token: str, owner: str, wait: float) -> sync.Reserved:
         self._begin(token)
@@ -107,11 +106,10 @@ class SyncService:
         workspace = self._workspace(workdir)
         shared_with = None if dry_run else self._reserve(workdir, token, owner, wait=0)["shared_with"]
         jobs = [] if copy else running_jobs(self._jobs_in, workspace)  # new data disturbs no job
-        with self._prescanning:
-            prescan = self._prescans.pop(token, None)
+        scanned = prescan.take(token)
         if shared_with or (wanted := find_manifest(workspace.pushed.read(), snapshot, delta, self._given)) is None:
             return {"shared_with": shared_with, "plan": None, "running_jobs": jobs}
-        transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy, prescan)
+        transfer = self._current = Transfer(workspace, wanted, snapshot, owner, released, copy, scanned)
         self._held.enter_context(self._relay.offering(token, transfer))
         if not dry_run and (force or not (transfer.plan.conflicts or transfer.other_owner)):
             transfer.stage(unpack(payload) if payload else [])

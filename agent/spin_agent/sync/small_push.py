@@ -13,6 +13,7 @@ from spin_agent.shared.chunks import unpack
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.operations.sync import Applied, SmallPush, SmallPushResult, Staged
 from spin_agent.shared.paths import NodePaths
+from spin_agent.sync import prescan
 from spin_agent.sync.lock import Held
 from spin_agent.sync.service import JobsIn, find_manifest, reserve, running_jobs
 from spin_agent.sync.transfer import Transfer
@@ -39,6 +40,7 @@ def staged(
     node_paths: NodePaths, workdir: str, push: SmallPush, payload: bytes, jobs_in: JobsIn
 ) -> Iterator[StagedPush]:
     workspace = Workspace(node_paths.resolve(workdir))
+    scanned = prescan.take(push["token"])
     if workspace.pushed.read().snapshot is None:  # first, since taking the lock creates the workspace
         raise _outdated("nothing has been pushed here")
     with contextlib.ExitStack() as lock:
@@ -46,17 +48,19 @@ def staged(
             shared_with = reserve(lock, workspace, node_paths.node, push["token"], push["owner"], wait=0)
         except Held as held:
             raise _outdated(held.cause) from None
-        transfer = None if shared_with else _stage(workspace, push, payload)
+        transfer = None if shared_with else _stage(workspace, push, payload, scanned)
         plan = transfer.describe() if transfer else None
         reply = Staged(shared_with=shared_with, plan=plan, running_jobs=running_jobs(jobs_in, workspace))
         yield StagedPush(reply, transfer, lock)
 
 
-def _stage(workspace: Workspace, push: SmallPush, payload: bytes) -> Transfer:
+def _stage(workspace: Workspace, push: SmallPush, payload: bytes, scanned: prescan.Prescan | None) -> Transfer:
     wanted = find_manifest(workspace.pushed.read(), push["snapshot"], push["delta"], None)
     if wanted is None:
         raise _outdated("the workspace holds another snapshot")
-    transfer = Transfer(workspace, wanted, push["snapshot"], push["owner"], push["released"], copy=False)
+    transfer = Transfer(
+        workspace, wanted, push["snapshot"], push["owner"], push["released"], copy=False, prescan=scanned
+    )
     if transfer.moves_files_aside():
         raise _outdated("files in the workspace are in the way, or someone else's")
     if not set(transfer.dropped).issubset(push["delta"]["removed"] if push["delta"] else ()):
