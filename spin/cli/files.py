@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import os
-import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,13 @@ import click
 from spin.cli import completers, terminal
 from spin.cli.options import command, json_option, nodes_option, open_set, set_argument
 from spin.cli.output import print_json, print_line, print_table
+from spin.cli.push import run_push, summary
 from spin.config import fold_names
-from spin.errors import UsageError, name_some
+from spin.errors import name_some
 from spin.reporter import human_size
 
 if TYPE_CHECKING:
     from spin.sync.pull import NodePull
-    from spin.sync.results import PushResult
 
 
 @command("push")
@@ -35,45 +34,7 @@ def push(set_name: str, nodes: str | None, dry_run: bool, watch: bool, force: bo
     \b
       spinctl push myset --watch
     """
-    if watch and dry_run:
-        raise UsageError("--watch and --dry-run exclude each other", "Give one or the other.")
-    syncset = open_set(set_name)
-    pushes = (
-        syncset.watch(nodes=nodes, force=force) if watch else [syncset.push(nodes=nodes, dry_run=dry_run, force=force)]
-    )
-    for number, result in enumerate(pushes):
-        if as_json:
-            print_json(result, one_line=watch)
-            sys.stdout.flush()
-        elif dry_run:
-            _print_plan(result)
-        terminal.say(_summary("would push" if dry_run else "pushed", result))
-        if watch and number == 0:
-            terminal.say("watching for changes; Ctrl-C ends")
-    return 1 if dry_run and not force and any(node.conflicts or node.other_owner for node in result.nodes) else 0
-
-
-def _summary(verb: str, result: PushResult) -> str:
-    names = fold_names(node.name for node in result.nodes) or "no node"
-    counts = f"{result.changed:,} changed, {result.deleted:,} deleted"
-    sent = "" if result.dry_run else f", {human_size(result.bytes_sent)} sent"
-    files = f"{result.files:,} file{'s' * (result.files != 1)}"
-    return f"{verb} {files} to {names}: {counts}{sent} (snapshot {result.snapshot[:8]})"
-
-
-def _print_plan(result: PushResult) -> None:
-    where: dict[str, list[str]] = collections.defaultdict(list)
-    for node in result.nodes:
-        lines = [f"conflict  {path}: {why}" for path, why in node.conflicts.items()]
-        lines += [f"conflict  the workspace belongs to {node.other_owner}"] if node.other_owner else []
-        lines += [f"send      {path}" for path in node.would_write if path not in node.conflicts]
-        lines += [f"delete    {path}" for path in node.would_delete]
-        for line in lines:
-            where[line].append(node.name)
-    for line, names in where.items():
-        print_line(line if len(names) == len(result.nodes) else f"{line}  ({fold_names(names)})")
-    for path, rule in result.ignored.items():
-        print_line(f"ignore    {path}  ({rule})")
+    return run_push(set_name, nodes, dry_run, watch, force, as_json)
 
 
 @command("pull")
@@ -145,7 +106,7 @@ def copy(set_name: str, path: str, source: str, nodes: str | None, force: bool, 
     result = open_set(set_name).copy(path, source=source, nodes=nodes, force=force)
     if as_json:
         print_json(result)
-    terminal.say(_summary("copied", result).partition(" (snapshot")[0])
+    terminal.say(summary("copied", result).partition(" (snapshot")[0])
 
 
 @command("ls")
