@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypedDict
 from spin.config import Node, Task, fold_names
 from spin.config.arguments import Duration, NodeChoice, seconds, selector
 from spin.errors import UsageError, name_some
-from spin.jobs import secrets, tasks
+from spin.jobs import checkpoint_paths, secrets, tasks
 from spin.jobs.launch import Launch, as_start_errors
 from spin.jobs.members import Members
 from spin.jobs.options import RunOptions
@@ -164,7 +164,10 @@ class Submission:
         )
 
     def _checkpoints(self, given: Sequence[str], task: Task) -> Sequence[str]:
-        return self._context.locate(given) or task.checkpoints or self._context.config.checkpoints
+        """A job that resumes keeps the earlier one's paths, unless its flags or its task name others."""
+        inherited = self._earlier["checkpoints"] if self._earlier else ()
+        paths = checkpoint_paths.locate(self._context, given) or task.checkpoints
+        return checkpoint_paths.checked(self._context, paths or [*inherited, *self._context.config.checkpoints])
 
     def _nodes(self, default: str | None, options: RunOptions) -> Sequence[Node]:
         choice = selector(self._settings.get("nodes"))
@@ -179,6 +182,8 @@ class Submission:
         members = dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options)))
         asked = {name: value for _, options in steps for name, value in options.env.items()}
         warn_of_unexpanded(self._context.reporter, {**self._context.config.env, **asked})
+        saved = {path for _, options in steps for path in options.checkpoints}
+        checkpoint_paths.warn_of_pushed_files(self._context, sorted(saved))
         if names := dict.fromkeys(name for _, options in steps for name in options.secrets):
             where = fold_names(node.name for node in members)
             self._context.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")
