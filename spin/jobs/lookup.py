@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from spin.config import Node, SetConfig
+from spin.config import Node, SetConfig, fold_names
 from spin.config.arguments import NodeChoice, chosen_nodes
 from spin.errors import name_some
-from spin.jobs.catalog import Catalog
+from spin.jobs.catalog import Catalog, JobList
 from spin.jobs.job import Job
+from spin.jobs.missing_files import advised
 from spin.transport.context import Context
 from spin_agent.shared.jobs import own_folder
+
+
+class Place(NamedTuple):
+    nodes: Sequence[Node]
+    folder: str | None  # the job's own, if it is isolated
+    optional: Sequence[Node] = ()  # those of the nodes that had no rank in the last attempt, and may well be gone
 
 
 def find_job(context: Context, reference: str | None) -> Job:
@@ -23,6 +32,14 @@ def find_job_to_stop(context: Context, reference: str | None) -> Job:
     return Job(context, catalog.specs[catalog.find_to_stop(reference).id])
 
 
+def list_jobs(context: Context, reference: str | None) -> JobList:
+    catalog = Catalog(context)
+    listing = catalog.listing(reference)
+    if reference is None:
+        return listing
+    return replace(listing, jobs=[advised(context, catalog.specs[job.id], job) for job in listing.jobs])
+
+
 def find_place(context: Context, job: str | None, nodes: NodeChoice) -> tuple[Sequence[Node], str | None]:
     """The nodes to look at, by default the job's own, and the job's folder if it is isolated."""
     if job is None:
@@ -33,6 +50,21 @@ def find_place(context: Context, job: str | None, nodes: NodeChoice) -> tuple[Se
     if nodes is None:
         return [chosen_nodes(context.config, node.name)[0] for node in found.nodes], folder
     return chosen_nodes(context.config, nodes), folder
+
+
+def find_files(context: Context, job: str | None, nodes: NodeChoice) -> Place:
+    """As `find_place`, but with the nodes of the job's earlier attempts, which hold files of it too."""
+    if job is None or nodes is not None:
+        return Place(*find_place(context, job, nodes))
+    catalog = Catalog(context)
+    found = catalog.find(job)
+    spec, last = catalog.specs[found.id], [node.name for node in found.nodes]
+    earlier = [name for name in spec["members"] if found.attempt and name not in last]
+    by_name = {node.name: node for node in context.members}
+    if gone := [name for name in (*last, *earlier) if name not in by_name]:
+        context.reporter.warn(f"job {found.id} also ran on {fold_names(gone)}, which the set no longer has")
+    ranks, others = ([by_name[name] for name in names if name in by_name] for names in (last, earlier))
+    return Place([*ranks, *others], own_folder(spec), others)
 
 
 def report_outputs_elsewhere(context: Context, nodes: Sequence[Node]) -> None:

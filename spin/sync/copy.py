@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from spin.config import Node
 from spin.core.parallel import each
-from spin.errors import SpinError, name_some
+from spin.errors import Refused, SpinError, name_some
 from spin.sync.content import Content, LocalContent, NodeContent, SourceChanged
 from spin.sync.distribution import Distribution, new_token, retrying
 from spin.sync.push import report_side_effects
@@ -19,16 +20,32 @@ from spin_agent.shared import manifest
 from spin_agent.shared.operations import sync
 
 
-def copy(context: Context, path: str, source: Node | None, nodes: Sequence[Node], force: bool) -> PushResult:
-    """`source` None is the project."""
+def copy(
+    context: Context,
+    path: str,
+    source: Node | None,
+    nodes: Sequence[Node],
+    force: bool,
+    job: str | None = None,
+    optional: Collection[Node] = (),
+) -> PushResult:
+    """`source` None is the project. `job` names the isolated folder to copy within, in place of the workspace.
+
+    An `optional` node that cannot take the copy is left out, with a warning.
+    """
     connections = context.connections
+    if manifest.is_within(path, context.config.shared):  # a job's folder only links to these
+        job = None
+    if job or optional:
+        nodes = _having_folder(context, nodes, job, optional)
+    target = _inside(context, job) if job else context
     sent_before = connections.bytes_sent
 
     def attempt() -> PushResult:
         token = new_token()
-        content = _on_node(context, path, source, token) if source else _in_project(context, path)
+        content = _on_node(context, path, source, job, token) if source else _in_project(context, path)
         links = each([node for node in nodes if node != source], connections.link)
-        staged, applied = Distribution(context, content, token=token, copy=True, force=force).run(links)
+        staged, applied = Distribution(target, content, token=token, copy=True, force=force).run(links)
         return summarise(content, staged, applied, connections.bytes_sent - sent_before)
 
     try:
@@ -38,6 +55,26 @@ def copy(context: Context, path: str, source: Node | None, nodes: Sequence[Node]
             connections.notify(source, sync.withdraw())
     report_side_effects(context.reporter, result)
     return result
+
+
+def _having_folder(context: Context, nodes: Sequence[Node], job: str | None, optional: Collection[Node]) -> list[Node]:
+    """A job's folder is never made here, since a later --from would take it for one that has been partly removed."""
+    answers = context.connections.call_each(
+        nodes, sync.list_files(workdir=context.workdir, job=job, paths=[], recursive=False)
+    )
+    for node in optional:
+        if error := answers.errors.pop(node, None):
+            context.reporter.warn(f"{node.name} is left out: {error.cause}")
+    for error in answers.errors.values():
+        if isinstance(error, Refused) and error.code == "no-folder":
+            error.next_step = "To resume the job there, use `run --from JOB --checkpoints PATH`."
+    return list(answers.all())
+
+
+def _inside(context: Context, job: str) -> Context:
+    """To a copy, an isolated job's folder is one more workspace."""
+    workdir = f"{context.config.workdir}/{manifest.PRIVATE}/jobs/{job}"
+    return replace(context, config=replace(context.config, workdir=workdir))
 
 
 def _in_project(context: Context, path: str) -> Content:
@@ -58,16 +95,20 @@ def _in_project(context: Context, path: str) -> Content:
     return LocalContent(str(root), files, context.connections.transport.compresses)
 
 
-def _on_node(context: Context, path: str, node: Node, token: str) -> Content:
+def _on_node(context: Context, path: str, node: Node, job: str | None, token: str) -> Content:
     workdir = context.workdir
-    listing = context.connections.call(node, sync.list_files(workdir=workdir, job=None, paths=[path], recursive=True))
+    listing = context.connections.call(node, sync.list_files(workdir=workdir, job=job, paths=[path], recursive=True))
     if not listing["matched"]:
-        advice = "`spinctl ls` shows what is. For an isolated job's output, `pull --job` it, then copy it from local."
+        if job:
+            raise SpinError(
+                f"{path} is not in the job's folder", "`spinctl ls --job` shows what is.", nodes=[node.name]
+            )
+        advice = "`spinctl ls` shows what is. An isolated job's files need --job JOB."
         raise SpinError(f"{path} is not in the workspace", advice, nodes=[node.name])
     paths = [name for name, kind, _ in listing["files"] if kind != "other"]
     link = context.connections.link(node)
     links = [name for name, kind, _ in listing["files"] if kind == "link"]
-    offer = link.call(sync.offer(workdir=workdir, job=None, paths=paths, links=links, token=token, live=False))
+    offer = link.call(sync.offer(workdir=workdir, job=job, paths=paths, links=links, token=token, live=False))
     for name, why in offer["skipped"].items():
         raise SpinError(f"{name} cannot be copied: {why}", "Try again when it is whole.", nodes=[node.name])
     files = manifest.decompress(offer["payload"])

@@ -1,4 +1,4 @@
-"""Fetching files from nodes, each node's into a folder of its own.
+"""Fetching files from nodes, each node's into a folder of its own, or all into one.
 
 A file arrives whole and verified, or not at all. A node's answers are not trusted: no path may leave the folder, and
 nothing is written through a link. A local file is replaced only if an earlier pull wrote it.
@@ -24,6 +24,7 @@ from spin.core.cache import CacheFile, key_of
 from spin.core.parallel import each
 from spin.errors import Refused, SpinError, name_some
 from spin.sync.distribution import new_token, retrying
+from spin.sync.merge import one_of_each
 from spin.transport.context import Context, refuse_link
 from spin.transport.link import Link
 from spin_agent.shared import chunks, manifest
@@ -68,6 +69,7 @@ class PullOptions:
     dry_run: bool
     force: bool
     live: bool
+    merge: bool = False
 
 
 def pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, options: PullOptions) -> PullResult:
@@ -101,7 +103,15 @@ def _pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, 
     if not listings.values:
         listings.all()
 
-    pullers = {node: _Puller(context, node, options) for node in nodes}
+    merged = _Folder(options.destination) if options.merge else None
+    pullers = {
+        node: _Puller(context, node, options, merged or _Folder(options.destination / node.name)) for node in nodes
+    }
+    if merged:
+        listings.values = one_of_each(context, options.job, listings.values)
+        if paths and not listings.errors:
+            everything = {path for listing in listings.values.values() for path, _, _ in listing["files"]}
+            merged.warn_of_leftovers(context, "no node has", paths, everything)
     seen: dict[tuple[object, ...], str] = {}  # the same inode and times on two nodes is one file on a shared disk
     for node, listing in listings.values.items():
         for path, kind, signature in listing["files"]:
@@ -111,8 +121,9 @@ def _pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, 
                 if kind == "link" and path in (paths or ()):  # it would have been followed
                     context.reporter.warn(f"{node.name}: {path} is a link that leads nowhere")
                 pullers[node].consider(path, kind, list(signature))
-        if paths:
-            pullers[node].warn_of_leftovers(paths, {path for path, _, _ in listing["files"]})
+        if paths and not merged:
+            listed = {path for path, _, _ in listing["files"]}
+            pullers[node].folder.warn_of_leftovers(context, f"{node.name} no longer has", paths, listed)
 
     errors = dict(listings.errors)
     if options.dry_run:
@@ -122,7 +133,9 @@ def _pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, 
         with context.reporter.progress(
             "fetching", sum(sum(one.wanted.values()) for one in pullers.values())
         ) as advance:
-            errors.update(each(listings.values, lambda node: pullers[node].run(advance)).errors)
+            # In one folder they take turns, or one node could place a link just where another's file is about to go.
+            for group in [[node] for node in listings.values] if merged else [list(listings.values)]:
+                errors.update(each(group, lambda node: pullers[node].run(advance)).errors)
         with contextlib.suppress(OSError):
             os.rmdir(options.destination / manifest.PRIVATE)
     for node, error in errors.items():
@@ -130,15 +143,36 @@ def _pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, 
     return PullResult([puller.result for puller in pullers.values()], options.dry_run)
 
 
+class _Folder:
+    """A local folder, and what earlier pulls have put in it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = str(path)
+        self._cache = CacheFile("pulled", self.path)
+        self.pulled: dict[str, Any] = self._cache.read().get("files", {})  # path -> [its signature there, and here]
+
+    def remember(self) -> None:
+        self._cache.write({"files": self.pulled})
+
+    def warn_of_leftovers(self, context: Context, who_lacks: str, named: Sequence[str], listed: set[str]) -> None:
+        """Warn of pulled files that are gone from where they came from, since two checkpoints' shards could be mixed.
+
+        They are not deleted: they may be the only copies.
+        """
+        gone = [path for path in self.pulled if listed.isdisjoint([path, *manifest.ancestors(path)])]
+        # A path that is itself named was pulled as a link, and is about to be replaced by its folder.
+        left = [path for path in gone if path not in named and manifest.is_within(path, named)]
+        if left := [path for path in left if os.path.lexists(f"{self.path}/{path}")]:
+            context.reporter.warn(f"{who_lacks} {name_some(left)}, which an earlier pull left in {self.path}")
+
+
 class _Puller:
-    def __init__(self, context: Context, node: Node, options: PullOptions) -> None:
-        self._context, self._node, self._options = context, node, options
-        folder, stage = options.destination / node.name, options.destination / manifest.PRIVATE / node.name
-        for path in (folder, stage.parent, stage):
+    def __init__(self, context: Context, node: Node, options: PullOptions, folder: _Folder) -> None:
+        self._context, self._node, self._options, self.folder = context, node, options, folder
+        stage = options.destination / manifest.PRIVATE / node.name
+        for path in (stage.parent, stage) if options.merge else (Path(folder.path), stage.parent, stage):
             refuse_link(path)
-        self._folder, self._stage = str(folder), str(stage)
-        self._cache = CacheFile("pulled", self._folder)
-        self._pulled: dict[str, Any] = self._cache.read().get("files", {})  # path -> [its signature there, and here]
+        self._folder, self._stage, self._pulled = folder.path, str(stage), folder.pulled
         self._links: set[str] = set()
         self.wanted: dict[str, int] = {}
         self.result = NodePull(node.name, self._folder)
@@ -154,19 +188,6 @@ class _Puller:
             self.wanted[path] = signature[0]
             if kind == "link":
                 self._links.add(path)
-
-    def warn_of_leftovers(self, named: Sequence[str], listed: set[str]) -> None:
-        """Warn of pulled files that the node no longer has, since two checkpoints' shards could be mixed.
-
-        They are not deleted: they may be the only copies.
-        """
-        gone = [path for path in self._pulled if listed.isdisjoint([path, *manifest.ancestors(path)])]
-        # A path that is itself named was pulled as a link, and is about to be replaced by its folder.
-        left = [path for path in gone if path not in named and manifest.is_within(path, named)]
-        if left := list(filter(self._local_signature, left)):
-            self._context.reporter.warn(
-                f"{self._node.name} no longer has {name_some(left)}, which an earlier pull left in {self._folder}"
-            )
 
     def _was_followed(self, link: str) -> bool:
         """Whether an earlier pull brought what this link leads to. The link must not replace that only copy."""
@@ -189,7 +210,7 @@ class _Puller:
             cause, advice = AgentError.of(error).cause, "Mend that and pull again; what has arrived is kept."
             raise SpinError(f"its files cannot be stored on this machine: {cause}", advice) from None
         finally:
-            self._cache.write({"files": self._pulled})
+            self.folder.remember()
             self._context.connections.notify(self._node, sync.withdraw())
 
     def _fetch_all(self, advance: Callable[[int], None]) -> None:

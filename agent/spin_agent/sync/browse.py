@@ -15,6 +15,7 @@ from spin_agent.shared.manifest import PRIVATE
 from spin_agent.shared.operations import sync
 from spin_agent.shared.rpc import Handlers
 from spin_agent.sync.disk_scan import walk
+from spin_agent.sync.fingerprint import fingerprint
 from spin_agent.sync.offer import Files
 from spin_agent.sync.relay import Relay
 from spin_agent.sync.workspace import Workspace
@@ -31,6 +32,7 @@ class BrowseService:
     def handlers(self) -> Handlers:
         return {
             **sync.list_files.served_by(self._list),
+            **sync.fingerprints.served_by(self._fingerprints),
             **sync.outputs.served_by(self._outputs),
             **sync.offer.served_by(self._offer),
             **sync.withdraw.served_by(self._held.close),
@@ -53,6 +55,10 @@ class BrowseService:
             found.pop(path, None)
             found.update(_contents(folder, path, recursive))
         return _listing(folder, found.items(), matched)
+
+    def _fingerprints(self, workdir: str, job: str | None, paths: Sequence[str]) -> sync.Fingerprints:
+        folder = self._workspace(workdir).folder_of(job)
+        return {"fingerprints": {path: fingerprint(folder, path) for path in paths if manifest.is_safe(path)}}
 
     def _outputs(self, workdir: str, job: str | None, shared: Sequence[str]) -> sync.FileList:
         workspace = self._workspace(workdir)

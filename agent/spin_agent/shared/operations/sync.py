@@ -89,6 +89,10 @@ class FileList(TypedDict):
     matched: list[str]  # those of the requested paths that exist
 
 
+class Fingerprints(TypedDict):
+    fingerprints: dict[str, str]
+
+
 class Offered(TypedDict):
     payload: bytes  # the compressed manifest
     signatures: dict[str, Signature]
@@ -168,6 +172,11 @@ def release(*, token: str) -> None: ...
 
 @operation(retry=True)
 def list_files(*, workdir: str, job: str | None, paths: Sequence[str], recursive: bool) -> FileList: ...
+
+
+@operation(retry=True)
+def fingerprints(*, workdir: str, job: str | None, paths: Sequence[str]) -> Fingerprints:
+    """Summarise files and folders cheaply. Where two nodes' fingerprints differ, so does their content."""
 
 
 @operation(retry=True)
