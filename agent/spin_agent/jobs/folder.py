@@ -173,6 +173,9 @@ def first_state(spec: Spec, node: str, workspace: str, marker: str, socket: str)
         troubles=[],
         waiting_for=None,
         saves=None,
+        memory=None,
+        incarnation=0,
+        lacks=None,
     )
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from spin_agent.shared.saves import Saves
 
 Role = Literal["job", "task", "setup"]
 HaltReason = Literal["failure", "stall", "hang", "timeout", "stopped"]  # why Spin ends a job's processes
 FaultKind = Literal["exit", "signal", "oom", "node-lost", "stall", "hang", "timeout", "setup"]
+Lack = Literal["supervisor", "secrets", "files", "gpus"]  # what a member that has come back still needs to serve
 FinalState = Literal["succeeded", "failed", "stopped"]
 FinalNodeState = Literal["succeeded", "failed", "stopped", "lost"]
 
@@ -203,6 +204,9 @@ class State(TypedDict):
     troubles: list[str]  # what went wrong in Spin itself, for the user to be told
     waiting_for: WaitingFor | None
     saves: Saves | None
+    memory: Any  # what the consensus must know after a reboot; None until it has stored anything
+    incarnation: int  # 0 for the job's first supervisor here, and higher for each that follows
+    lacks: Lack | None
 
 
 class Report(TypedDict):
@@ -225,6 +229,7 @@ class Report(TypedDict):
     troubles: list[str]
     waiting_for: WaitingFor | None
     saves: Saves | None
+    lacks: Lack | None
 
 
 def upgraded_spec(stored: Spec) -> Spec:
@@ -242,7 +247,8 @@ def upgraded_spec(stored: Spec) -> Spec:
 
 
 def upgraded_state(stored: State) -> State:
-    return cast(State, {"troubles": [], "waiting_for": None, "saves": None, **stored})
+    added = {"waiting_for": None, "saves": None, "memory": None, "incarnation": 0, "lacks": None}
+    return cast(State, {"troubles": [], **added, **stored})
 
 
 def report(state: State, full: bool) -> Report:
@@ -262,6 +268,7 @@ def report(state: State, full: bool) -> Report:
         troubles=state["troubles"],
         waiting_for=state["waiting_for"],
         saves=state["saves"],
+        lacks=state["lacks"],
     )
 
 
