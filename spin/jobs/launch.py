@@ -20,7 +20,7 @@ from spin.core import parallel
 from spin.errors import MissingProgram, Refused, SpinError, StartError, UsageError, combine, flatten, name_some
 from spin.jobs import unlinked
 from spin.jobs.git import git_state_of
-from spin.jobs.members import Members
+from spin.jobs.members import Members, node_params
 from spin.jobs.options import RunOptions
 from spin.jobs.preflight import Findings, Preflight, Remembered, setup_of
 from spin.jobs.recent import RecentJobs
@@ -30,7 +30,7 @@ from spin.sync.git import Clone
 from spin.sync.push import Pusher
 from spin.transport.connections import at_its_address
 from spin.transport.context import Context
-from spin_agent.shared.jobs import Contact, NodeParams, Spec
+from spin_agent.shared.jobs import Contact, Spec
 from spin_agent.shared.loopback import LOOPBACK
 from spin_agent.shared.operations import start
 
@@ -165,17 +165,8 @@ class Launch:
                 contacts[peer.name] = at_its_address(peer, routes.contacts[peer.name], routes.loopback)
             if node != leader:  # so that every start tests the address that torch will use
                 contacts[leader.name] = {**contacts[leader.name], "addresses": [routes.master_addresses[leader.name]]}
-        params = NodeParams(
-            name=node.name,
-            pem=self._connections.pem if contacts or any(need["contact"] for need in spec["needs"]) else None,
-            base_env=self._connections.transport.base_env(node),
-            address=node.address,
-            slots=node.slots,
-            secrets=dict(self._options.secrets),
-            devices=None,
-            gpu_env={},
-            login=None,
-        )
+        has_peers = bool(contacts) or any(need["contact"] for need in spec["needs"])
+        params = node_params(self._context, node, self._connections.pem if has_peers else None, self._options.secrets)
         assumed = start.Assumed(contact=routes.contacts.get(node.name), setup=setup_of(self._context))
         return start.Submission(
             spec=spec,

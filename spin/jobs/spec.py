@@ -31,7 +31,7 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         command=list(options.command),
         env={**config.env, **options.env},
         secrets=list(options.secrets),
-        members=[node.name for node in members.all],
+        members=[node.name for node in (*members.all, *members.absent)],
         size=len(members.ranks),
         workdir=context.workdir,
         subdir=context.project.subdir,

@@ -105,7 +105,7 @@ class Spec(Rules):
 
 
 class NodeParams(TypedDict):
-    """What one member is told besides the spec. Held in memory only."""
+    """What one member is told besides the spec. Its secrets and environment are held in memory only."""
 
     name: str
     pem: str | None
@@ -116,6 +116,10 @@ class NodeParams(TypedDict):
     devices: list[int] | None  # the GPUs claimed for it
     gpu_env: dict[str, str]  # the variables that confine the job to its claimed GPUs
     login: Login | None  # filled in by the agent
+    # For a member that comes back without what it had:
+    has_given_env: bool  # whether `base_env` is the controller's
+    setup: list[str] | None  # the workspace's `setup`: the script, and then its `when` files
+    shared_folders: list[str]
 
 
 class Stack(TypedDict):
@@ -270,6 +274,11 @@ def report(state: State, full: bool) -> Report:
         saves=state["saves"],
         lacks=state["lacks"],
     )
+
+
+def may_rejoin(spec: Spec) -> bool:
+    """Whether a member that lost its supervisor gets another, since the job may still need it."""
+    return bool(spec["restarts"] or spec["on_end"])
 
 
 def own_folder(spec: Spec) -> str | None:
