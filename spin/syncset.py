@@ -174,40 +174,49 @@ class SyncSet:
         dry_run: bool = False,
         force: bool = False,
         live: bool = False,
+        merge: bool = False,
     ) -> PullResult:
-        """Fetch paths, or all that jobs wrote, into spin-out/[<job>/]<node name>/."""
+        """Fetch paths, or all that jobs wrote, into spin-out/[<job>/]<node name>/; with `merge`, into merged/ there."""
         from spin.jobs.lookup import report_outputs_elsewhere
         from spin.sync.pull import PullOptions, pull
 
         if paths and outputs:
             raise UsageError("paths and --outputs exclude each other", "Give one or the other.")
         if job is not None:
-            return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live)
-        options = PullOptions(None, self._context.destination(to), dry_run, force, live)
+            return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live, merge=merge)
+        destination = self._context.destination(to, "merged") if merge else self._context.destination(to)
+        options = PullOptions(None, destination, dry_run, force, live, merge)
         chosen = chosen_nodes(self.config, nodes)
         if not paths:
             report_outputs_elsewhere(self._context, chosen)
         return pull(self._context, chosen, self._context.locate(paths) or None, options)
 
-    def copy(self, path: str, *, source: str | int, nodes: NodeChoice = None, force: bool = False) -> PushResult:
-        """Spread a path over the nodes, from one of them or from "local", the project."""
+    def copy(
+        self, path: str, *, source: str | int, job: str | None = None, nodes: NodeChoice = None, force: bool = False
+    ) -> PushResult:
+        """Spread a path over the nodes, or over the places where a job ran, from one of them or from "local"."""
+        from spin.jobs.lookup import Place, find_files
         from spin.sync.copy import copy
 
         sources = () if source == "local" else chosen_nodes(self.config, source)
         [located] = self._context.locate([path])
         if len(sources) > 1 or not located:
             raise UsageError("copy takes one file or folder inside the project, from one node or from `local`")
-        return copy(self._context, located, sources[0] if sources else None, chosen_members(self.config, nodes), force)
+        place = (
+            Place(chosen_members(self.config, nodes), None) if job is None else find_files(self._context, job, nodes)
+        )
+        origin = sources[0] if sources else None
+        return copy(self._context, located, origin, place.nodes, force, place.folder, place.optional)
 
     def ls(
         self, path: str = ".", *, recursive: bool = False, job: str | None = None, nodes: NodeChoice = None
     ) -> Listing:
         """List a path in the workspaces, or where a job ran."""
-        from spin.jobs.lookup import find_place
+        from spin.jobs.lookup import find_files
         from spin.sync.listing import list_files
 
-        chosen, folder = find_place(self._context, job, nodes)
-        return list_files(self._context, chosen, self._context.locate([path])[0], recursive, folder)
+        chosen, folder, optional = find_files(self._context, job, nodes)
+        return list_files(self._context, chosen, self._context.locate([path])[0], recursive, folder, optional)
 
     # Jobs.
 
@@ -233,9 +242,9 @@ class SyncSet:
 
     def jobs(self, job: str | None = None) -> JobList:
         """List the project's jobs, or just one."""
-        from spin.jobs.catalog import Catalog
+        from spin.jobs.lookup import list_jobs
 
-        return Catalog(self._context).listing(job)
+        return list_jobs(self._context, job)
 
     def logs(
         self,

@@ -68,6 +68,10 @@ class Job:
                 self._ended = waiter.wait(seconds(timeout))
         if self._ended is None:
             raise StillRunning(f"job {self.id} is still running", "Wait longer, or stop it.")
+        if self._ended.cause:
+            from spin.jobs.missing_files import advised
+
+            return advised(self._context, self._spec, self._ended)
         return self._ended
 
     def follow(self, show: Callable[[str, bytes], None]) -> JobInfo:
@@ -167,14 +171,19 @@ class Job:
         dry_run: bool = False,
         force: bool = False,
         live: bool = False,
+        merge: bool = False,
     ) -> PullResult:
         """Fetch paths from where the job ran; with none, all that it wrote."""
+        from spin.jobs.merging import nodes_to_merge
         from spin.sync.pull import PullOptions, pull
 
         if not self._spec["isolate"]:
             self._context.reporter.note(f"job {self.id} was not isolated, so this fetches what its workspace holds now")
-        options = PullOptions(own_folder(self._spec), self._context.destination(to, self.id), dry_run, force, live)
-        return pull(self._context, self._choose(nodes), self._context.locate(paths) or None, options)
+        context, located = self._context, self._context.locate(paths)
+        destination = context.destination(to, self.id, "merged") if merge else context.destination(to, self.id)
+        chosen = nodes_to_merge(context, self.id, located) if merge and nodes is None else self._choose(nodes)
+        options = PullOptions(own_folder(self._spec), destination, dry_run, force, live, merge)
+        return pull(context, chosen, located or None, options)
 
     def _waiter(self, delay: float = 0.0) -> contextlib.closing[JobWaiter]:
         just_heard, self._just_started = self._just_started, False

@@ -34,6 +34,7 @@ class RunOptions:
     stall_timeout: float | None = None
     hang_timeout: float | None = None
     checkpoints: Sequence[str] = ()  # from the project's root
+    carried: Sequence[str] = ()  # those that have been brought from other nodes
     gpus: int = 0
     gpus_optional: bool = False
     waits: bool = False  # for GPUs, rather than failing

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from spin.core.cache import CacheFile
-from spin_agent.shared.jobs import Spec
+from spin_agent.shared.jobs import Spec, upgraded_spec
 
 _MOST = 30
 
@@ -16,7 +16,7 @@ class RecentJobs:
 
     def read(self) -> list[Spec]:
         """Newest first."""
-        return list(self._cache.read().get("specs", []))
+        return [upgraded_spec(spec) for spec in self._cache.read().get("specs", [])]
 
     def add(self, spec: Spec) -> None:
         self.replace([spec, *self.read()])

@@ -65,6 +65,7 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         master_port=0,  # the leader picks it
         steers_nccl=routes.steers_nccl,
         checkpoints=list(options.checkpoints),
+        carried=list(options.carried),
         start_at_boot=config.start_at_boot,
         worker_hook=config.worker_hook,
     )

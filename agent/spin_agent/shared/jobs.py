@@ -100,6 +100,7 @@ class Spec(Rules):
     master_port: int
     steers_nccl: bool  # some node is not reached at the address that NCCL would pick
     checkpoints: list[str]  # paths, from the project's root, that are kept as if on a shared disk
+    carried: list[str]  # checkpoint paths that the controller has filled from other nodes; no earlier save counts there
     start_at_boot: bool
     worker_hook: bool
 
@@ -244,6 +245,7 @@ def upgraded_spec(stored: Spec) -> Spec:
         "silence_limit": stored["lost_after"],
         "rejoin_within": 0.0,
         "checkpoints": [],
+        "carried": [],
         "start_at_boot": False,
         "worker_hook": True,
     }
