@@ -1,21 +1,16 @@
-"""The command group, and the one place where errors become messages and exit codes."""
+"""The command group."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import signal
-import sys
 from collections.abc import Sequence
 
 import click
 
-from spin.cli import terminal
-from spin.config import fold_names
+from spin.cli.errors import exit_code_of
 from spin.core.version import VERSION
-from spin.errors import SpinError, flatten
-from spin_agent.shared.errors import AgentError
 
 # Which module holds each command, in the order of --help. A module is imported only when it is needed.
 COMMANDS = {
@@ -63,37 +58,18 @@ def run(argv: Sequence[str]) -> int:
         from spin.cli.completion import answer
 
         return answer(spinctl, instruction)
+    own_arguments = argv[: argv.index("--")] if "--" in argv else argv
+    return exit_code_of(lambda: _invoke(argv), debug="--debug" in own_arguments)
+
+
+def _invoke(argv: Sequence[str]) -> int:
     try:
-        with terminal.at_exit, spinctl.make_context("spinctl", list(argv)) as context:
-            code = spinctl.invoke(context)
-        sys.stdout.flush()
-        return code or 0
+        with spinctl.make_context("spinctl", list(argv)) as context:
+            return spinctl.invoke(context) or 0
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except (KeyboardInterrupt, click.Abort):
+    except click.Abort:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        own_arguments = argv[: argv.index("--")] if "--" in argv else argv
-        if "--debug" in own_arguments:
-            sys.excepthook(type(error), error, error.__traceback__)
-        return _report(error)
-    finally:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError):
-                stream.flush()
-
-
-def _report(error: Exception) -> int:
-    if isinstance(error, OSError | AgentError):
-        described = AgentError.of(error)
-        error = SpinError(described.cause, described.next_step if isinstance(error, AgentError) else "")
-    elif not isinstance(error, SpinError):
-        error = SpinError(f"internal error: {error!r}", "This is a bug in Spin; --debug shows where.")
-    for one in flatten(error):
-        terminal.error(f"{fold_names(one.nodes)}: {one.explanation}" if one.nodes else one.explanation)
-    return error.exit_code
