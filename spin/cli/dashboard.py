@@ -12,10 +12,11 @@ from rich.text import Text
 from spin.cli.report import duration, remarks
 from spin.cli.terminal import plain
 from spin.config import fold_names
-from spin.jobs.conditions import LastSave, human_time
+from spin.jobs.conditions import LastSave
 from spin.jobs.info import JobInfo
 from spin.monitor.numbers import Point, Series
 from spin.monitor.overview import GpuLoad, NodeLoad, Overview
+from spin.reporter import human_time
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _STATE_STYLES = {"running": "green", "succeeded": "green", "failed": "bold red", "unknown": "red"}

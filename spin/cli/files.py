@@ -46,6 +46,7 @@ def push(set_name: str, nodes: str | None, dry_run: bool, watch: bool, force: bo
     "--job", metavar="JOB", shell_complete=completers.jobs, help="Fetch from where this job ran, into spin-out/JOB/."
 )
 @click.option("--to", metavar="DIR", help="Where the nodes' folders go.  [default: spin-out]")
+@click.option("--merge", is_flag=True, help="Make one folder of all nodes' files: merged/, or the --to folder itself.")
 @click.option("--dry-run", is_flag=True, help="Show what would be fetched.")
 @click.option("--force", is_flag=True, help="Move differing local files aside.")
 @click.option("--live", is_flag=True, help="Also take files that are open for writing, as they are now.")
@@ -55,6 +56,7 @@ def pull(set_name: str, paths: tuple[str, ...], as_json: bool, **options: Any) -
 
     \b
       spinctl pull myset ckpt/ --nodes 0
+      spinctl pull myset ckpt/ --job JOB --merge
     """
     result = open_set(set_name).pull(*paths, **options)
     if as_json:
@@ -93,17 +95,20 @@ def _report_pull(node: NodePull, dry_run: bool) -> None:
 @set_argument
 @click.argument("path")
 @click.option("--from", "source", metavar="NODE|local", required=True, help="Who has it.")
+@click.option(
+    "--job", metavar="JOB", shell_complete=completers.jobs, help="Copy between the places where this job ran."
+)
 @nodes_option
 @click.option("--force", is_flag=True, help="Move differing files on the nodes aside.")
 @json_option
-def copy(set_name: str, path: str, source: str, nodes: str | None, force: bool, as_json: bool) -> None:
+def copy(set_name: str, path: str, source: str, job: str | None, nodes: str | None, force: bool, as_json: bool) -> None:
     """Spread a data set or a checkpoint over the nodes' own network.
 
     \b
       spinctl copy myset data/ --from local
       spinctl copy myset ckpt/best.pt --from gpu0
     """
-    result = open_set(set_name).copy(path, source=source, nodes=nodes, force=force)
+    result = open_set(set_name).copy(path, source=source, job=job, nodes=nodes, force=force)
     if as_json:
         print_json(result)
     terminal.say(summary("copied", result).partition(" (snapshot")[0])
@@ -117,14 +122,14 @@ def copy(set_name: str, path: str, source: str, nodes: str | None, force: bool, 
 @nodes_option
 @json_option
 def ls(set_name: str, path: str, recursive: bool, job: str | None, nodes: str | None, as_json: bool) -> int:
-    """Show what the workspaces hold.
+    """Show what the workspaces hold. Nodes share a row only if their content is alike.
 
     \b
       spinctl ls myset ckpt -R
     """
     listing = open_set(set_name).ls(path, recursive=recursive, job=job, nodes=nodes)
-    holders: dict[tuple[str, int], list[str]] = collections.defaultdict(list)
-    newest: dict[tuple[str, int], float] = collections.defaultdict(float)
+    holders: dict[tuple[str, int, str | None], list[str]] = collections.defaultdict(list)
+    newest: dict[tuple[str, int, str | None], float] = collections.defaultdict(float)
     for node in listing.nodes:
         if node.error:
             terminal.error(f"{node.name}: {node.error}")
@@ -132,6 +137,7 @@ def ls(set_name: str, path: str, recursive: bool, job: str | None, nodes: str | 
             key = (
                 file.path + {"folder": "/", "link": "@"}.get(file.kind, ""),
                 file.size if file.kind == "file" else -1,
+                file.fingerprint,
             )
             holders[key].append(node.name)
             newest[key] = max(newest[key], file.modified)
@@ -139,8 +145,8 @@ def ls(set_name: str, path: str, recursive: bool, job: str | None, nodes: str | 
         print_json(listing)
     else:
         rows = [
-            (human_size(size) if size >= 0 else "", _minute(newest[name, size]), fold_names(names), name)
-            for (name, size), names in sorted(holders.items())
+            (human_size(key[1]) if key[1] >= 0 else "", _minute(newest[key]), fold_names(holders[key]), key[0])
+            for key in sorted(holders, key=lambda key: key[:2])
         ]
         print_table(["SIZE", "MODIFIED", "NODES", "PATH"], rows)
     return 1 if any(node.error for node in listing.nodes) else 0

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from spin.cli import terminal
 from spin.cli.prefixer import Prefixer
 from spin.config import fold_names
+from spin.reporter import human_time
 
 if TYPE_CHECKING:
     from spin.jobs.info import Cause, JobInfo
@@ -90,6 +91,4 @@ def headline(cause: Cause) -> str:
 
 
 def duration(info: JobInfo) -> str:
-    from spin.jobs.conditions import human_time  # `run` imports this module before it starts a job, and that one after
-
     return human_time(((info.ended or datetime.datetime.now(datetime.timezone.utc)) - info.started).total_seconds())

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from spin.config import fold_names
-from spin.reporter import human_size
+from spin.reporter import human_size, human_time
 from spin_agent.shared import saves
 from spin_agent.shared.jobs import Report
 
@@ -98,10 +98,3 @@ def last_save_of(reports: Mapping[str, Report], clocks: Mapping[str, float]) -> 
 
 def moment(timestamp: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(timestamp, datetime.timezone.utc)
-
-
-def human_time(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.1f}s"
