@@ -85,7 +85,17 @@ def coordinator(settings):
 def start(stack, names):
     """The coordinator has a process to itself, so that what it uses can be told apart."""
     rules = Rules(
-        members=names, grace=30, timeout=None, stall_timeout=3600, lost_after=_TIMEOUT, restarts=1, keep_going=False
+        members=names,
+        grace=30,
+        timeout=None,
+        stall_timeout=3600,
+        hang_timeout=None,
+        lost_after=_TIMEOUT,
+        silence_limit=_TIMEOUT,
+        rejoin_within=0,
+        restarts=1,
+        keep_going=False,
+        on_end=None,
     )
     job = {"rules": rules, "pem": make_credentials(), "descriptors": DESCRIPTORS}
     shares = [names[:1], names[1:CANDIDATES]]

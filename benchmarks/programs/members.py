@@ -30,7 +30,7 @@ class Member:
     def start(self, contacts):
         self.heartbeats.contacts = contacts
         plan = AttemptPlan(attempt=0, ranks=self.rules["members"], spares=[], port=1, delay=0, after=None)
-        self.consensus = Consensus(self.rules, self.name, plan, time.monotonic())
+        self.consensus = Consensus(self.rules, self.name, plan, time.monotonic(), lambda memory: True)
 
     def turn(self, timeout):
         """Return whether it has left."""

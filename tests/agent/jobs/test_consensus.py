@@ -1,47 +1,11 @@
-import inspect
-import random
-import sys
-import types
+"""Single faults, and the verdicts that they lead to. See also test_outages.py and test_storms.py."""
 
 import pytest
 
-from spin_agent.jobs.supervise import consensus
 from spin_agent.shared import verdict
 from tests.agent.jobs.simulation import FOR_EVER, GRACE, LOST_AFTER, TICK, Simulation
 
 SEEDS = range(20)
-
-
-def stormy(seed, ranks=None, spares=None, **options):
-    """A job that may restart, under a few faults of every kind."""
-    draw = random.Random(f"storm {seed}")
-    ranks, spares = ranks or draw.randint(1, 5), spares or draw.randint(0, 4)
-    job = Simulation(seed, ranks, spares, restarts=3, work=80, loss=draw.choice([0, 0.1, 0.4]), **options)
-
-    def some():
-        count = draw.randint(1, min(len(job.names), 12))
-        return job.names[:count] if draw.random() < 0.3 else draw.sample(job.names, count)
-
-    for _ in range(draw.randint(1, 5)):
-        when, duration = draw.uniform(1, 50), draw.choice([5, LOST_AFTER, 2 * LOST_AFTER, FOR_EVER])
-        one = draw.choice(job.names)
-        faults = [
-            (job.crash, one),
-            (job.fail, one),
-            (job.split, some(), duration),
-            (job.block, some(), some(), duration),
-            (job.block, [one], job.names, duration),
-            (job.block, job.names, [one], duration),
-        ]
-        job.at(when, *draw.choice(faults))
-    return job
-
-
-def check_storm(job):
-    job.run(until=1500).check_safety()
-    assert not job.live, f"{sorted(job.live)} never finished"
-    verdicts = job.verdicts()
-    assert verdict.best(verdicts) == verdict.best(reversed(verdicts))
 
 
 def agreed(job, names=None):
@@ -54,21 +18,6 @@ def agreed(job, names=None):
 
 def blamed(found):
     return found["cause"]["node"], found["cause"]["kind"]
-
-
-@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 800), marks=pytest.mark.slow)], ids=str)
-def test_no_storm_authorises_an_attempt_twice_or_lets_two_overlap(seeds):
-    restarted = 0
-    for seed in seeds:
-        print("seed", seed)
-        check_storm(job := stormy(seed))
-        restarted += len(job.plans) > 1
-    assert restarted > len(seeds) / 4
-
-
-@pytest.mark.slow
-def test_a_thousand_nodes_weather_a_storm():
-    check_storm(stormy(0, ranks=980, spares=20))
 
 
 @pytest.mark.slow
@@ -167,7 +116,7 @@ def test_members_that_were_all_starved_do_not_lose_each_other():
 def test_when_no_one_hears_anyone_few_calls_are_made_and_all_finish():
     job = Simulation(0, 128)
     job.at(5, job.block, job.names, job.names)
-    assert not job.run(until=5 + 5 * LOST_AFTER).live
+    assert not job.run(until=5 + 6 * LOST_AFTER).live
     assert max(len(job.called[name]) for name in job.names[16:]) == 16
 
 
@@ -192,14 +141,6 @@ def test_a_coordinator_is_found_behind_a_dozen_that_are_lost():
     job = Simulation(0, 30)
     job.at(2, job.split, job.names[:12])
     assert agreed(job.run(until=100), job.names[12:])["decider"] == "n12"
-
-
-def test_ranks_that_the_spares_could_outvote_end_first():
-    job = Simulation(0, 1, 2, restarts=1)
-    job.at(5, job.split, job.ranks)
-    job.run(until=100).check_safety()
-    assert job.plans[1][0]["ranks"] == ["n1"]
-    assert blamed(job.members_consensus["n0"].verdict) == ("n0", "node-lost")
 
 
 @pytest.mark.parametrize("finished", ["n0", "n1"])
@@ -259,28 +200,3 @@ def test_a_failing_torchrun_stops_the_others_at_once_and_is_left_to_say_why():
     job.at(20, job.fail, "n1")
     assert blamed(agreed(job.run(until=60))) == ("n1", "exit")
     assert max(run.end for run in job.runs if run.node != "n1") < 7 + GRACE
-
-
-MUTATIONS = {
-    "no majority": ('len(rules["members"]) // 2 + 1', "1"),
-    "half is a majority": ('len(rules["members"]) // 2 + 1', 'len(rules["members"]) // 2'),
-    "no waiting for a lost rank": ("if vacancies:", "if False:"),
-    "no waiting for a lost rank to notice": ('2 * (self.rules["lost_after"] + self.beat)', 'self.rules["lost_after"]'),
-    "a rank that is cut off runs on": ("if self._cannot_go_on_without(member):", "if False:"),
-    "outvoted ranks run on": ("or self._is_outvoted()", ""),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mutation", MUTATIONS)
-def test_the_storms_catch_a_broken_council(mutation, monkeypatch):
-    (right, wrong), source = MUTATIONS[mutation], inspect.getsource(consensus)
-    assert source.count(right) == 1
-    mutant = types.ModuleType("spin_agent.jobs.mutant")
-    mutant.__package__ = "spin_agent.jobs.supervise"
-    monkeypatch.setitem(sys.modules, mutant.__name__, mutant)
-    exec(source.replace(right, wrong), vars(mutant))
-    monkeypatch.setattr("tests.agent.jobs.simulation.Phase", mutant.Phase)
-    with pytest.raises(AssertionError, match=r"was authorised|ran attempt"):
-        for seed in range(800):
-            stormy(seed, consensus=mutant.Consensus).run(until=1500).check_safety()

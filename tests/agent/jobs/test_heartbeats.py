@@ -34,7 +34,7 @@ def links():
 
 def status_of(name):
     plan = AttemptPlan(attempt=0, ranks=NAMES, spares=[], port=1, delay=0, after=None)
-    return Consensus(Simulation(0, 3).rules, name, plan, 0).advance(0)[0][1]
+    return Consensus(Simulation(0, 3).rules, name, plan, 0, lambda memory: True).advance(0)[0][1]
 
 
 def exchange(links, *pairs):

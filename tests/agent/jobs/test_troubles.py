@@ -17,7 +17,7 @@ from spin_agent.jobs import backup, folder
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.submit.pending_jobs import PendingJobs
 from spin_agent.jobs.supervise import shapes, watchdog
-from spin_agent.jobs.supervise.consensus import ABSTAINED, Consensus
+from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.shared import rpc
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.paths import NodePaths
@@ -82,15 +82,8 @@ def test_a_vote_that_cannot_be_stored_is_not_sent(own_world):
 @pytest.mark.parametrize(("members", "restarted"), [(2, False), (3, True)])
 @pytest.mark.parametrize("abstainer", ["n0", "n1"])
 def test_nobody_waits_for_a_member_that_abstains(members, restarted, abstainer):
-    class Abstaining(Consensus):
-        def advance(self, now):
-            messages = super().advance(now)
-            if self.me != abstainer or self.vote is None:
-                return messages
-            self.abstain()
-            return [(member, status | {"vote": ABSTAINED}) for member, status in messages]
-
-    simulation = Simulation(0, members, work=10, restarts=1, consensus=Abstaining)
+    simulation = Simulation(0, members, work=10, restarts=1)
+    simulation.full_disks.add(abstainer)
     simulation.at(2, simulation.fail, "n1")
     simulation.run(120).check_safety()
     assert not simulation.live

@@ -3,34 +3,41 @@
 The job's nodes are its members. In each attempt a member is a rank, which runs the command, or a spare.
 
 - Every message is the sender's whole status, so a lost, late or repeated one does no harm.
-- Each member reports to the coordinator, which answers. That is the first member in the plan that it has not lost.
-- A member that is silent for `lost_after` seconds is lost for the rest of the attempt. Time in which the listener
-  itself was not running does not count.
-- A rank ends its processes if it loses another rank, hears that one failed, or loses enough spares to be outvoted.
-- When every rank has ended or is lost, the coordinator gives the verdict (the job's result) or proposes a new attempt.
-  A proposal needs a strict majority of all members. Each votes once per attempt, so two plans cannot both win.
-- A plan that replaces a lost rank starts only after that rank must have noticed and ended its processes.
+- Each member reports to the coordinator, which answers. That is the first member in the plan that it hears.
+- A rank ends its processes if it hears that another failed, or loses one. A silent rank is lost after `silence_limit`,
+  or after `lost_after` if a spare stands ready.
+- When every rank has ended or is absent, the coordinator gives the verdict (the job's result), or waits for nodes, or
+  has a quorum choose the next plan. A rank is replaced only once it must have ended its processes.
+- A later attempt starts only when all of its ranks have joined it, so one that hears of it late starts nothing.
 - The cost of a message does not grow with the job. Only a heartbeat or a change of state looks at every member.
+
+This module is one member's life. See presence.py for who is heard, quorum.py and election.py for the vote, and
+coordinator.py and restarts.py for what is decided.
 """
 
 from __future__ import annotations
 
-import collections
 import enum
+from typing import Any, Callable, Collection, cast
 
-from spin_agent.jobs.supervise.status import PackedVerdict, Status, pack_plan, pack_verdict, unpack_plan, unpack_verdict
+from spin_agent.jobs.supervise import election, quorum
+from spin_agent.jobs.supervise.coordinator import Coordinator, waiting
+from spin_agent.jobs.supervise.memory import Memory, Revival
+from spin_agent.jobs.supervise.outbox import Outbox
+from spin_agent.jobs.supervise.presence import CANDIDATES, Controller
+from spin_agent.jobs.supervise.progress import ProgressWatch
+from spin_agent.jobs.supervise.status import Lack, Plan, Proposal, Status, unpack_plan, unpack_verdict
+from spin_agent.jobs.supervise.view import Received, View, beat
 from spin_agent.shared import verdict
-from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, outcome
-from spin_agent.shared.verdict import Evidence
+from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, WaitingFor, outcome
 
-ABSTAINED = "(nobody)"  # a vote that matches no member's name
+__all__ = ["CANDIDATES", "Consensus", "Phase"]
 
 _COLLATERAL_PAUSE = 0.5  # seconds; lets the node that caused a failure report it before it is signalled
 _CONNECTING_EACH, _CONNECTING_ALL = 0.5, 60.0  # seconds
-_LONGEST_BACKOFF = 60.0
-# Only the first few members may coordinate, and fewer are asked at once, so an outage does not make all call all.
-CANDIDATES, _WIDEST_WINDOW = 16, 8
 _TORCHRUN_TIMEOUT = 35.0  # torchrun gives the other workers 30 s after one fails, and no setting changes that
+_REVIEW_EACH = 0.0002  # seconds between looks at all members, for each of them; one look for each message would be N²
+_JITTER = 2.0  # seconds by which a deadline may move without being news
 
 
 class Phase(enum.Enum):
@@ -38,7 +45,7 @@ class Phase(enum.Enum):
     WAITING = "waiting"  # holds a rank in an attempt that has yet to start
     RUNNING = "running"
     ENDING = "ending"
-    ENDED = "ended"  # no process is left; what follows is not yet decided
+    ENDED = "ended"  # no process is left; what follows is not yet decided, or waits for nodes
     OVER = "over"
 
 
@@ -54,70 +61,118 @@ _IDLE = (Phase.STANDBY, Phase.ENDED)
 
 
 class Consensus:
-    def __init__(self, rules: Rules, me: str, plan: AttemptPlan, now: float) -> None:
-        self.rules = rules
-        self.me = me
-        self.stop: tuple[HaltReason, float] | None = None
-        self.verdict: Verdict | None = None
+    def __init__(
+        self,
+        rules: Rules,
+        me: str,
+        first_plan: AttemptPlan,
+        now: float,
+        store: Callable[[Memory], bool],
+        revival: Revival | None = None,
+    ) -> None:
+        """`store` puts a memory on disk, and returns whether it could. Nothing that depends on it is sent before."""
+        self.rules, self.me, self.beat = rules, me, beat(rules)
+        # The supervisor keeps these up to date.
         self.port = 0
         self.last_output = now
-        # The coordinator has a TLS handshake to make with every member, which in a large job can outlast `lost_after`.
-        self._connected_by = now + min(_CONNECTING_EACH * max(len(rules["members"]) - CANDIDATES, 0), _CONNECTING_ALL)
-        self.beat = min(1.0, rules["lost_after"] / 6)
-        self._majority = len(rules["members"]) // 2 + 1
-        self._deadline = None if rules["timeout"] is None else now + rules["timeout"]
-        self._first_ranks = plan["ranks"]
-        self._packed_verdict: PackedVerdict | None = None
-        self._sequence = 0
-        self._next_beat = self._last_advance = now
-        self._owed: set[str] = set()  # members that await an answer
-        self._announced: object = None
-        self._dismissed = False
-        self.phase = Phase.STANDBY
-        self._begin(plan, now)
+        self.last_progress: float | None = None  # of the collectives, if it can tell
+        self.paused = False  # in a debugger
+        self.lacks: Lack | None = None
 
-    def _begin(self, plan: AttemptPlan, now: float) -> None:
-        self.plan = plan
-        self.halt: HaltReason | None = None
+        self.phase = Phase.STANDBY
+        self.stop: tuple[HaltReason, float] | None = None
+        self.waiting_for: WaitingFor | None = None
+        self.runs_on_end = False
+        self._store, self._first_ranks = store, first_plan["ranks"]
+        self._incarnation = revival.incarnation if revival else 0
+        self._controller = Controller()
+        self._outbox = Outbox(self._first_ranks)
+        # The coordinator has a TLS handshake to make with every member, which in a large job can outlast `lost_after`.
+        beyond = max(len(rules["members"]) - CANDIDATES, 0)
+        self._connected_by = now + min(_CONNECTING_EACH * beyond, _CONNECTING_ALL)
+        self._review_interval = _REVIEW_EACH * beyond
+        elapsed = revival.elapsed if revival else 0.0
+        self._deadline = None if rules["timeout"] is None else now + rules["timeout"] - elapsed
+        self._next_beat = self._next_review = self._last_advance = self._stay_until = now
+        self._dismissed = False  # it ends without a verdict of its own
+
+        roll = quorum.first_roll(len(first_plan["ranks"]), first_plan["spares"], (), {})
+        plan = cast(Plan, {**first_plan, "roll": roll, "failures": 0, "repeats": 0})
+        forgot = self._incarnation if revival and revival.lost_record else None
+        blank = Memory(plan=plan, roll=roll, vote=None, forgot=forgot, verdict=None)
+        self._memory = (revival and revival.memory) or blank
+        self._must_store = forgot is not None
+        self._begin(now)
+        if revival:
+            self._resume(revival.outcome, now)
+
+    def _begin(self, now: float) -> None:
+        self.plan = plan = self._memory["plan"]
+        self.verdict: Verdict | None = None
         self.halted_by: HaltReason | None = None  # why this member ended its processes, if it had to
         self.outcome: Outcome | None = None
         self.outcome_time = now
-        self.vote: str | None = None
-        self._order = plan["ranks"] + plan["spares"]
-        self._ranks = frozenset(plan["ranks"])
-        self._positions = {member: position for position, member in enumerate(self._order)}
-        self._position = self._positions[self.me]
-        self._packed_plan = pack_plan(plan, self._first_ranks) if plan["attempt"] else None
-        self._lead = 0  # the coordinator's position
-        self._window = 1  # how many candidates for coordinator are asked at once
+        self._view = view = View(self.rules, self.me, plan, self._controller, self._connected_by, now)
+        self._coordinator = Coordinator(view, self._first_ranks, self._incarnation)
+        self._progress = ProgressWatch(view, now)
+        self._head = self.rules["members"].index(plan["ranks"][0])
+        self._may_start = plan["attempt"] == 0
         self._start_at = now + plan["delay"]
         self._halt_at: float | None = None
         self._spared_until = now
-        self._reports: dict[str, tuple[Status, float]] = {}  # with the time of arrival
-        # When each watched member was last heard, or first expected. The one that has been silent longest is first.
-        self._heard: collections.OrderedDict[str, float] = collections.OrderedDict()
-        self._watching = range(0)  # their positions
-        self._lost: dict[str, float] = {}
-        # Running totals over the reports of the members that are not lost.
-        self._unfinished = set(self._ranks - {self.me})
-        self._ballots: dict[bool, set[str]] = {True: set(), False: set()}  # by whether the vote is for this member
-        self._informed: set[str] = set()  # members that have the verdict
-        self._considered: object = None  # what was known when a decision was last tried
-        self._proposal: AttemptPlan | None = None
-        self._enter(Phase.WAITING if self.me in self._ranks else Phase.STANDBY)
+        self._missed: tuple[str, str] | None = None
+        self._abstains = False
+        self._has_news = True
+        self._enter(Phase.WAITING if self.me in view.ranks else Phase.STANDBY)
+
+    def _resume(self, result: Outcome, now: float) -> None:
+        """Take up an attempt in which an earlier supervisor may have run the command."""
+        view = self._view
+        view.roll = self._memory["roll"]
+        if self.phase is Phase.WAITING:
+            self.outcome = result
+            self._enter(Phase.ENDED)
+            if self._memory["vote"] or not (self.rules["keep_going"] or verdict.succeeded(result)):
+                view.halt_for("failure", now)
+        self.verdict = self._memory["verdict"]
+        view.is_settled = self.verdict is not None
+
+    @property
+    def halt(self) -> HaltReason | None:
+        return self._view.halt
 
     @property
     def grace(self) -> float:
         return self.stop[1] if self.stop else self.rules["grace"]
 
     @property
-    def coordinator(self) -> str:
-        return self._order[self._lead]
+    def is_calm(self) -> bool:
+        """Whether no short timer is running, so that `advance` can wait for an event, or for half a beat."""
+        is_about_to_halt = self._halt_at is not None and self.halt is None
+        return not (
+            self.phase is Phase.WAITING or is_about_to_halt or (self._has_news and self.phase is not Phase.OVER)
+        )
+
+    def may_leave(self) -> bool:
+        """A coordinator stays until the members that it hears have the verdict."""
+        if self.phase is not Phase.OVER or self._dismissed:
+            return self.phase is Phase.OVER
+        view, finished = self._view, self._outbox.finished
+        if self._last_advance < self._stay_until:
+            return len(finished) == len(view.order) - 1
+        return view.presence.coordinator != self.me or view.presence.present.keys() <= finished
 
     # Events on this node.
 
     def request_stop(self, reason: HaltReason, grace: float) -> None:
+        self._has_news |= self.stop is None
         self.stop = (self.stop[0], min(self.stop[1], grace)) if self.stop else (reason, grace)
+
+    def request_halt(self, reason: HaltReason) -> None:
+        """End the attempt for want of progress, unless a rank is paused in a debugger."""
+        coordinator = self._view.status_of(self._view.presence.coordinator)
+        if self.phase is Phase.RUNNING and not (self._is_paused() or (coordinator and coordinator["paused"])):
+            self._view.halt_for(reason, self._last_advance)
 
     def failing(self, now: float) -> None:
         """Note that torchrun is ending its workers. Other nodes can halt now; this one waits to learn the cause."""
@@ -136,57 +191,84 @@ class Consensus:
         """Note that none of the attempt's processes is left."""
         self._enter(Phase.ENDED)
 
-    def abstain(self) -> None:
-        """Take back a vote that has not been sent. The coordinator then knows not to wait for it."""
-        self.vote = ABSTAINED
+    def refused(self, member: str) -> None:
+        """Note that a member's machine answers, and its supervisor does not."""
+        self._has_news |= member not in self._view.presence.refused
+        self._view.presence.refused.add(member)
+
+    # Word from a controller.
+
+    def vouch(self, unreachable: Collection[str], attempt: int, now: float, following: bool = False) -> None:
+        """Note which members a controller cannot reach, and the latest attempt that it has seen on the others."""
+        self._controller.hear(unreachable, attempt, now, following)
+        self._has_news = True
+
+    def controller_left(self) -> None:
+        self._controller.is_following = False
+
+    def told(self, final: Verdict) -> None:
+        """Note that another member has ended with this verdict."""
+        view, self._has_news = self._view, True
+        if final["attempt"] > self.plan["attempt"]:
+            self._dismissed = True
+        elif final["attempt"] == self.plan["attempt"]:
+            view.offers[final["decider"]], view.is_settled = final, True
+            # A rank's own side of a split may come to a better verdict.
+            if self.phase is Phase.STANDBY or (self.phase is Phase.ENDED and final["state"] == "succeeded"):
+                self.verdict = final
 
     # Messages from other members.
 
     def receive(self, status: Status, now: float) -> None:
-        sender, attempt = status["sender"], status["attempt"]
-        if attempt == self.plan["attempt"] and sender not in self._positions:
+        sender = status["sender"]
+        if sender not in self._view.positions:
             return
         if status["stop"]:
             self.request_stop(*status["stop"])
-        if attempt < self.plan["attempt"]:
-            self._owed.add(sender)
-            return
-        if attempt > self.plan["attempt"] and not self._adopt(status, now):
-            return
-        earlier = self._reports.get(sender)
-        if sender in self._lost or (earlier and earlier[0]["sequence"] >= status["sequence"]):
-            return
-        self._record(status, now)
-        self.halt = self.halt or status["halt"]
-        if sender == self.coordinator:
-            self._window = 1
-            if status["verdict"] and not self.verdict:
-                self.verdict = unpack_verdict(status["verdict"], self.plan)
-            if status["proposing"] and self.phase in _IDLE:
-                self.vote = self.vote or sender
-        elif self._positions[sender] > self._position and not (status["decided"] and status["ended"]):
-            self._owed.add(sender)
-
-    def _record(self, status: Status, now: float) -> None:
-        sender = status["sender"]
-        self._reports[sender] = (status, now)
-        if sender in self._heard:
-            self._heard[sender] = now
-            self._heard.move_to_end(sender)
-        if status["ended"]:
-            self._unfinished.discard(sender)
-        if status["vote"]:
-            self._ballots[status["vote"] == self.me].add(sender)
-        if status["decided"]:
-            self._informed.add(sender)
+        # Two plans have one number only if a spare has replaced a sole rank that was alive. The rank then gives way.
+        theirs, ours = (status["attempt"], status["head"]), (self.plan["attempt"], self._head)
+        if theirs < ours:
+            self._outbox.behind.add(sender)
+        elif theirs == ours or self._adopt(status, now):
+            self._record(status, now)
 
     def _adopt(self, status: Status, now: float) -> bool:
-        plan = status["plan"] and unpack_plan(status["plan"], status["attempt"], self._first_ranks)
-        if plan and self.phase in _IDLE and self.verdict is None and self.me in plan["ranks"] + plan["spares"]:
-            self._begin(plan, now)
+        if self.phase is Phase.OVER:
+            self._dismissed = True
+        elif self.phase not in _IDLE:
+            self._view.halt_for("failure", now)  # the job went on without this member
+        elif status["plan"]:
+            self._move_on(unpack_plan(status["plan"], status["attempt"], self._first_ranks), now)
             return True
-        self._dismissed = True  # the job went on without this member
         return False
+
+    def _move_on(self, plan: Plan, now: float) -> None:
+        forgot = self._memory["forgot"]
+        if forgot is not None and quorum.is_admitted(plan["roll"], self.me, forgot):
+            forgot = None
+        self._memory = Memory(plan=plan, roll=plan["roll"], vote=None, forgot=forgot, verdict=None)
+        self._store(self._memory)  # if that fails, a later supervisor is told the plan again
+        self._begin(now)
+        if forgot is not None:
+            self._resume(verdict.lost("it lost its record of the job"), now)
+
+    def _record(self, status: Status, now: float) -> None:
+        view, sender = self._view, status["sender"]
+        earlier = view.status_of(sender)
+        if earlier and (earlier["incarnation"], earlier["sequence"]) >= (status["incarnation"], status["sequence"]):
+            return
+        view.reports[sender] = Received(status, now)
+        self._outbox.heard(status, is_later=view.positions[sender] > view.presence.position)
+        is_new_presence = not status["probe"] and view.presence.hear(sender, now)
+        self._has_news |= is_new_presence or earlier is None or Outbox.gist(earlier) != Outbox.gist(status)
+        is_reborn = earlier and earlier["incarnation"] < status["incarnation"] and not status["ended"]
+        if status["halt"] or is_reborn:  # a reborn rank knows nothing of what it ran in this attempt
+            view.halt_for(status["halt"] or "failure", now)
+        if status["roll"] and status["roll"]["epoch"] > view.roll["epoch"]:
+            view.roll = status["roll"]
+        if status["verdict"] and status["verdict"]["decider"] not in view.offers:
+            view.offers[status["verdict"]["decider"]] = unpack_verdict(status["verdict"], self.plan)
+        view.is_settled |= status["over"] and status["decider"] is not None
 
     # Decisions.
 
@@ -195,214 +277,198 @@ class Consensus:
         on_beat = now >= self._next_beat
         if on_beat:
             self._next_beat = now + self.beat
-        self._excuse_own_lapse(now)
-        self._notice_silence(now, on_beat)
+        lapse, self._last_advance = now - self._last_advance - self.beat, now
+        if lapse > 0:
+            self._view.presence.excuse(lapse, now)
+        self._has_news |= self._view.presence.advance(now, on_beat)
         if self._deadline is not None and now >= self._deadline:
             self.request_stop("timeout", self.grace)
         if self._halt_at is not None and now >= self._halt_at:
-            self.halt = self.halt or "failure"
-        if on_beat and self.coordinator == self.me and self.halt is None and self._has_stalled(now):
-            self.halt = "stall"
+            self._view.halt_for("failure", now)
         self._follow_orders(now)
-        if self.coordinator == self.me and self.phase in _IDLE and not (self.verdict or self._dismissed):
-            self._decide(now)
-        if self.phase in _IDLE and (self.verdict or self._dismissed):
-            self._enter(Phase.OVER)
-        return self._messages(now, on_beat)
-
-    def may_leave(self) -> bool:
-        """The coordinator stays until everyone has the verdict, or is lost."""
-        if self.phase is not Phase.OVER:
-            return False
-        if self._dismissed or self.coordinator != self.me:
-            return True
-        return self._heard.keys() <= self._informed
+        if self.phase is not Phase.OVER and (on_beat or (self._has_news and now >= self._next_review)):
+            self._next_review = now + self._review_interval
+            self._review(now)
+            self._follow_orders(now)
+        return self._outbox.address(self._status(now), self._view, self.verdict, now, on_beat)
 
     def _enter(self, phase: Phase) -> None:
         if phase not in TRANSITIONS[self.phase]:
             raise RuntimeError(f"a member cannot go from {self.phase.value} to {phase.value}")
-        self.phase = phase
-
-    def _excuse_own_lapse(self, now: float) -> None:
-        lapse, self._last_advance = now - self._last_advance - self.beat, now
-        if lapse > 0:
-            self._heard.update({member: min(last + lapse, now) for member, last in self._heard.items()})
-
-    def _notice_silence(self, now: float, on_beat: bool) -> None:
-        is_connecting = now < self._connected_by and not self._lost and len(self._reports) < len(self._heard)
-        while not is_connecting and self._heard and now - next(iter(self._heard.values())) > self.rules["lost_after"]:
-            member, last = self._heard.popitem(last=False)
-            self._lost[member] = last
-            for tally in (self._unfinished, self._informed, *self._ballots.values()):
-                tally.discard(member)
-            if self._cannot_go_on_without(member):
-                self.halt = self.halt or "failure"
-        while self.coordinator in self._lost and self._lead < CANDIDATES - 1:
-            self._lead += 1
-        if self.coordinator in self._lost and self.phase in _IDLE:
-            self._dismissed = True  # no candidate is left
-        if self.coordinator == self.me:
-            self._watch(range(self._position + 1, len(self._order)), now)
-        else:
-            # Many members may be lost together, and trying successors one by one would take `lost_after` for each.
-            if on_beat and self._lost and self._heard and not any(member in self._reports for member in self._heard):
-                self._window = min(2 * self._window, _WIDEST_WINDOW)
-            self._watch(range(self._lead, min(self._lead + self._window, self._position, CANDIDATES)), now)
-
-    def _watch(self, positions: range, now: float) -> None:
-        if positions != self._watching:
-            self._watching = positions
-            watched = [self._order[position] for position in positions if self._order[position] not in self._lost]
-            since = {member: self._heard.get(member, now) for member in watched}
-            self._heard = collections.OrderedDict(sorted(since.items(), key=lambda item: item[1]))
-
-    def _cannot_go_on_without(self, member: str) -> bool:
-        if self.me not in self._ranks:
-            return False  # a spare's own outage must not end a healthy attempt
-        needed = member in self._ranks and not self.rules["keep_going"] and not self._has_finished(member)
-        return needed or self._is_outvoted()
-
-    def _is_outvoted(self) -> bool:
-        """Whether the lost members could authorise the next attempt among themselves."""
-        may_restart = self.plan["attempt"] < self.rules["restarts"] and not self.rules["keep_going"]
-        return may_restart and len(self._lost) >= self._majority
-
-    def _has_finished(self, member: str) -> bool:
-        """Whether it succeeded and can be lost safely. Never with restarts: it may start an attempt without us."""
-        result = self._reports[member][0]["outcome"] if member in self._reports else None
-        return result is not None and verdict.succeeded(result) and not self.rules["restarts"]
-
-    def _has_stalled(self, now: float) -> bool:
-        limit = self.rules["stall_timeout"]
-        others = [self._reports.get(member) for member in self._heard if member in self._ranks] if limit else []
-        if not limit or self.phase is Phase.WAITING or None in others:
-            return False
-        # Each report gives a period without output. The job has stalled if all the periods overlap for `limit` seconds.
-        # A finished rank counts too, because it may have been the only one that printed.
-        reports = list(filter(None, others))
-        stretches = [(self.last_output, now), *((at - status["quiet"], at) for status, at in reports)]
-        unfinished = self.phase is Phase.RUNNING or not all(status["outcome"] for status, _ in reports)
-        return unfinished and min(end for _, end in stretches) - max(start for start, _ in stretches) >= limit
+        self.phase, self._has_news = phase, True
+        if phase is Phase.ENDED:
+            self._view.ended_at = self._last_advance
 
     def _follow_orders(self, now: float) -> None:
         reason = self.stop[0] if self.stop else self.halt or ("failure" if self.verdict or self._dismissed else None)
         if self.phase is Phase.WAITING and reason:
             self.outcome, self.outcome_time = outcome(halted_by=reason), now
             self._enter(Phase.ENDED)
-        elif self.phase is Phase.WAITING and now >= self._start_at:
-            self.last_output = now
+        elif self.phase is Phase.WAITING and self._may_start and now >= self._start_at and not self.lacks:
+            self.last_output = self._view.started_at = now
+            self.last_progress = self.waiting_for = None
             self._enter(Phase.RUNNING)
         elif self.phase is Phase.RUNNING and reason and (self.stop or now >= self._spared_until):
             self.halted_by = reason
             self._enter(Phase.ENDING)
 
-    def _decide(self, now: float) -> None:
-        known = (len(self._reports), len(self._lost), self.stop, self._election())
-        if self._unfinished or known == self._considered:
-            return
-        self._considered = known
-        witnesses = len(self._heard) + 1
-        evidence = [self._evidence(member, witnesses) for member in self.plan["ranks"]]
-        reached = verdict.judge(self.rules, evidence, self.plan["attempt"], witnesses, self.me)
-        if not self._should_restart(reached):
-            self.verdict = reached
-            return
-        if not self._heard.keys() <= self._reports.keys():
-            return  # wait until every spare has reported or is lost
-        self._proposal = self._proposal or self._next_plan(reached, now)
-        self.vote = self.vote or self.me
-        if self._proposal is None or self._election() is False:
-            self.verdict = reached
-        elif self._election():
-            self._begin(self._proposal, now)
+    def _review(self, now: float) -> None:
+        """Look at all the members."""
+        view, self._has_news = self._view, False
+        self._notice_losses(now)
+        self._keep_roll()
+        wait = self._coordinate(now) if view.presence.coordinator == self.me else self._obey(now)
+        if view is not self._view:
+            wait = None  # the next attempt has begun
+        if self.phase in _IDLE and (self._dismissed or (self.verdict and not self._awaits_on_end())):
+            self._enter(Phase.OVER)
+            if self.runs_on_end or self._memory["verdict"]:  # it stays for absent members, or they would run it again
+                self._stay_until = now + self.rules["silence_limit"] + self.rules["rejoin_within"]
+        self._wait_for(wait or self._own_wait(now))
 
-    def _election(self) -> bool | None:
-        """Whether this member's proposal has a majority. None while the votes still to come could give it one."""
-        ayes = len(self._ballots[True]) + (self.vote == self.me)
-        noes = len(self._ballots[False]) + (self.vote not in (None, self.me))
-        if ayes >= self._majority:
-            return True
-        return False if len(self._heard) + 1 - noes < self._majority else None
+    def _notice_losses(self, now: float) -> None:
+        view, presence = self._view, self._view.presence
+        if view.halt or self.me not in view.ranks:
+            return  # a spare's own outage must not end a healthy attempt
+        if len(view.ranks) == 1:
+            if view.may_replace and view.seems_cut_off() and self._controller.is_overdue(now):
+                self._missed = (self.me, "it lost touch with its spares and the controller")
+        elif not self.rules["keep_going"] or not self._may_start:
+            suspects = sorted({*presence.absent, *presence.refused}, key=view.positions.__getitem__)
+            if lost := [member for member in suspects if view.is_needed(member) and view.is_lost(member, now)]:
+                is_alone = len(presence.absent) > 1 and not any(presence.silent_since(float("inf")))
+                self._missed = (
+                    (self.me, "it lost touch with all the other nodes")
+                    if is_alone
+                    else (lost[0], self._coordinator.silence(lost[0], now))
+                )
+        if self._missed:
+            view.halt_for("failure", now)
 
-    def _evidence(self, member: str, witnesses: int) -> Evidence:
-        if member == self.me and self.outcome:
-            if self.halted_by == "failure" and self._is_outvoted() and self._ranks.isdisjoint(self._lost):
-                return Evidence(member, self.outcome_time, verdict.lost("it lost touch with most of the spares"))
-            return Evidence(member, self.outcome_time, self.outcome)
-        if member in self._reports:
-            status, at = self._reports[member]
-            result = status["outcome"]
-            own_fault = result and result["fault"] and not result["fault"]["collateral"]
-            if result and (member not in self._lost or own_fault or self._has_finished(member)):
-                return Evidence(member, at - status["age"], result)
-        message = f"it did not answer {self.me} for {self.rules['lost_after']:g} s"
-        if 2 * witnesses <= len(self.rules["members"]):
-            message += f" ({self.me} is in no majority, and may be the one that was cut off)"
-        return Evidence(member, self._lost[member], verdict.lost(message))
+    def _keep_roll(self) -> None:
+        view, memory = self._view, self._memory
+        if self.me == view.order[0] and self.plan["spares"] and not view.halt and self._have_all_stored(view.roll):
+            roll = quorum.next_roll(view.roll, self.plan, view.presence.absent, view.forgetful())
+            if roll and self._remember(roll=roll):
+                view.roll = roll
+        is_admitted = memory["forgot"] is not None and quorum.is_admitted(view.roll, self.me, memory["forgot"])
+        if self._must_store or is_admitted or view.roll != self._memory["roll"]:
+            self._must_store = not self._remember(roll=view.roll, forgot=None if is_admitted else memory["forgot"])
 
-    def _should_restart(self, reached: Verdict) -> bool:
-        if self.stop or reached["state"] != "failed" or self.plan["attempt"] >= self.rules["restarts"]:
-            return False
-        return not (self.rules["keep_going"] and self._ranks.intersection(self._lost))  # a lost rank may run on
+    def _have_all_stored(self, roll: quorum.Roll) -> bool:
+        statuses = map(self._view.status_of, self.plan["ranks"][1:])
+        is_stored_here = self._memory["roll"] == roll and self._memory["forgot"] is None
+        return is_stored_here and all(one and (one["roll"] or self.plan["roll"]) == roll for one in statuses)
 
-    def _next_plan(self, reached: Verdict, now: float) -> AttemptPlan | None:
-        spares = [member for member in self.plan["spares"] if member not in self._lost]
-        vacancies = self._ranks.intersection(self._lost)
-        if len(vacancies) > len(spares):
+    def _remember(self, **changes: Any) -> bool:
+        memory = cast(Memory, {**self._memory, **changes})
+        if is_stored := self._store(memory):
+            self._memory = memory
+        return is_stored
+
+    def _vote(self, proposal: Proposal, now: float) -> None:
+        self._view.halt_for("failure", now)  # which also ends all changes to the roll
+        vote = election.answer(self._memory["vote"], proposal)
+        self._abstains = vote != self._memory["vote"] and not self._remember(vote=vote)
+
+    def _obey(self, now: float) -> WaitingFor | None:
+        view, coordinator = self._view, self._view.presence.coordinator
+        if coordinator is None and self.phase is Phase.ENDED:  # no candidate is left to decide anything
+            has_hope = self.plan["attempt"] < self.rules["restarts"] and now < self._coordinator.deadline()
+            self._dismissed |= bool(view.halt or self.stop) and (view.is_settled or bool(self.stop) or not has_hope)
+        if coordinator not in view.reports:
             return None
-        ranks = [spares.pop(0) if member in vacancies else member for member in self.plan["ranks"]]
-        delay = min(2.0 ** min(self.plan["attempt"], 10), _LONGEST_BACKOFF)
-        if vacancies:
-            # A lost rank may have heard us until we lost it. It notices `lost_after` later, then uses its grace period.
-            # If we are a spare, the lost ranks stop only after losing the last of our voters, so count from now.
-            last_heard = max(self._lost[member] for member in vacancies) if self.me in self._ranks else now
-            last_heard = max(last_heard, self._connected_by)  # until then, one that never heard us notices nothing
-            delay = max(delay, last_heard + 2 * (self.rules["lost_after"] + self.beat) + self.rules["grace"] - now)
-        return AttemptPlan(
-            attempt=self.plan["attempt"] + 1,
-            ranks=ranks,
-            spares=spares,
-            port=self.port if ranks[0] == self.me else self._reports[ranks[0]][0]["port"],
-            delay=delay,
-            after=reached["cause"],
-        )
+        status, at = view.reports[coordinator]
+        self._may_start |= status["started"]
+        if status["decider"] in view.offers and self.verdict != view.offers[status["decider"]]:
+            self.verdict = view.offers[status["decider"]]
+        if status["proposal"] and self.phase in _IDLE and not self.verdict:
+            self._vote(status["proposal"], now)
+        wait = status["waiting_for"]
+        return wait and {**wait, "until": None if wait["until"] is None else at + wait["until"]}
 
-    def _messages(self, now: float, on_beat: bool) -> list[tuple[str, Status]]:
-        proposing = self._proposal is not None
-        news = (self.plan["attempt"], self.phase, self.halt, self.stop, bool(self.outcome), proposing, self.vote)
-        recipients, self._owed = self._owed, set()
-        if news != self._announced or (on_beat and self.coordinator != self.me):
-            recipients.update(self._heard)
-        if news != self._announced and self.phase is Phase.OVER:  # members that lost the coordinator rely on us
-            recipients.update(self._reports.keys() - self._lost.keys())
-        self._announced = news
-        if not recipients:
-            return []
-        self._sequence += 1
-        status = Status(
+    def _coordinate(self, now: float) -> WaitingFor | None:
+        view, presence, coordinator = self._view, self._view.presence, self._coordinator
+        if not self._may_start and self.me == view.order[0] and not view.halt:
+            self._may_start = view.ranks.isdisjoint(presence.unheard) and view.ranks.isdisjoint(presence.absent)
+        view.reports[self.me] = Received({**self._status(now), "paused": self.paused}, now)
+        if not view.halt and self.me in view.ranks and (reason := self._progress.check(now)):
+            view.halt_for(reason, now)
+        while self.phase in _IDLE and not (self.verdict or self._dismissed):
+            before = view.reports[self.me].status
+            decision = coordinator.decide(self.stop and self.stop[0], now)
+            self.verdict = decision.verdict
+            if decision.plan:
+                self._move_on(unpack_plan(decision.plan, self.plan["attempt"] + 1, self._first_ranks), now)
+                return None
+            if coordinator.election.proposal and not self.verdict:
+                self._vote(coordinator.election.proposal, now)
+            view.reports[self.me] = Received(self._status(now), now)
+            if not self.verdict and Outbox.gist(view.reports[self.me].status) == Outbox.gist(before):
+                return decision.waiting_for
+        if self.verdict and self.phase in _IDLE and self._awaits_on_end():
+            if not coordinator.may_run_on_end(self.verdict["decider"], now):
+                return waiting("nodes", presence.absent, coordinator.deadline()) if presence.absent else None
+            self._remember(verdict=self.verdict)  # with a full disk, running it twice is better than never
+            self.runs_on_end = view.is_settled = True
+        return None
+
+    def _awaits_on_end(self) -> bool:
+        return bool(self.rules["on_end"]) and not self._view.is_settled
+
+    def _own_wait(self, now: float) -> WaitingFor | None:
+        view, absent = self._view, self._view.presence.absent
+        silent = [one for one in absent if view.is_needed(one) and not view.is_lost(one, now)]
+        if silent and not (view.halt or self.stop):
+            return waiting("nodes", silent, min(absent[member] for member in silent) + view.limit)
+        if self.lacks:
+            return waiting(self.lacks, [self.me], None)
+        if self.phase is Phase.WAITING and now < self._start_at:
+            return waiting("back-off", [], self._start_at)
+        return None
+
+    def _wait_for(self, wait: WaitingFor | None) -> None:
+        old = self.waiting_for
+        if self.phase is Phase.OVER:
+            wait = None
+        if wait and old and wait["until"] and old["until"] and abs(wait["until"] - old["until"]) < _JITTER:
+            wait = {**wait, "until": old["until"]}
+        self.waiting_for = wait
+
+    def _is_paused(self) -> bool:
+        return self.paused or (self._progress.is_paused and self._view.presence.coordinator == self.me)
+
+    def _status(self, now: float) -> Status:
+        memory, is_coordinator = self._memory, self._view.presence.coordinator == self.me
+        wait = self.waiting_for if is_coordinator else None
+        is_running = self.phase is Phase.RUNNING
+        return Status(
             sender=self.me,
-            sequence=self._sequence,
+            incarnation=self._incarnation,
+            sequence=0,
             attempt=self.plan["attempt"],
+            head=self._head,
+            probe=False,
+            started=self._may_start and self.plan["attempt"] > 0 and self.me == self._view.order[0],
             ended=self.phase in (*_IDLE, Phase.OVER),
             halt=self.halt,
             stop=self.stop,
+            missed=self._missed,
             outcome=self.outcome,
-            age=now - self.outcome_time,
-            quiet=0.0 if self.phase is Phase.WAITING else now - self.last_output,
+            age=now - self.outcome_time if self.outcome else 0,
+            quiet=0.0 if self.phase is Phase.WAITING else round(now - self.last_output, 3),
+            still=round(now - self.last_progress, 3) if is_running and self.last_progress is not None else None,
+            paused=self._is_paused(),
             port=self.port,
-            proposing=proposing,
-            vote=self.vote,
-            decided=self.verdict is not None,
+            lacks=self.lacks,
+            forgot=memory["forgot"],
+            roll=memory["roll"] if memory["roll"]["epoch"] else None,
+            proposal=self._coordinator.election.proposal if is_coordinator else None,
+            vote=memory["vote"],
+            abstains=self._abstains,
+            waiting_for=wait and {**wait, "until": None if wait["until"] is None else round(wait["until"] - now, 1)},
+            decider=self.verdict["decider"] if self.verdict else None,
+            over=self.phase is Phase.OVER,
             plan=None,
             verdict=None,
         )
-        return [(member, self._with_what_is_lacking(status, member)) for member in sorted(recipients)]
-
-    def _with_what_is_lacking(self, status: Status, member: str) -> Status:
-        if self._packed_plan and member not in self._reports:
-            status = {**status, "plan": self._packed_plan}
-        # A member accepts a verdict only from its coordinator, which is always earlier in the plan.
-        if self.verdict and member not in self._informed and self._positions.get(member, 0) > self._position:
-            self._packed_verdict = self._packed_verdict or pack_verdict(self.verdict)
-            status = {**status, "verdict": self._packed_verdict}
-        return status

@@ -20,7 +20,7 @@ import time
 from typing import Callable, Sequence
 
 from spin_agent.jobs.supervise import shapes
-from spin_agent.jobs.supervise.status import Status
+from spin_agent.jobs.supervise.status import Status, abridged
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.links.peers import Credentials
 from spin_agent.shared.descriptors import allow_descriptors
@@ -338,6 +338,6 @@ class Heartbeats:
             elif peer:
                 self._unsent.remove(peer)
                 if peer.status and time.monotonic() < peer.stale_at:  # a late status would look like a sign of life
-                    connection.unwritten = encode(Frame(dict(peer.status)))
+                    connection.unwritten = encode(Frame(abridged(peer.status)))
         if peer and self._leaving:
             socket.socket.shutdown(connection.socket, socket.SHUT_WR)  # SSLSocket.shutdown would stop reading too

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, cast
 
-from spin_agent.jobs.supervise.status import Status
+from spin_agent.jobs.supervise.status import USUAL, Status
 from spin_agent.shared.errors import AgentError
 
 
@@ -16,9 +16,9 @@ def check(value: Any, shape: Any) -> None:
         raise AgentError("a peer sent a malformed message", "This is a bug in Spin.")
 
 
-def status(value: object) -> Status:
-    check(value, STATUS)
-    return cast(Status, value)
+def status(sent: dict[str, Any]) -> Status:
+    check(sent, {name: shape for name, shape in STATUS.items() if name in sent or name not in USUAL})
+    return cast(Status, {**USUAL, **sent})
 
 
 def _fits(value: Any, shape: Any) -> bool:
@@ -59,23 +59,49 @@ _STACK = {"node": str, "rank": _INT_OR_NONE, "pid": int, "frames": _STRINGS}
 _OUTCOME = {"exit_code": _INT_OR_NONE, "halted_by": _STR_OR_NONE, "fault": (FAULT, _NONE), "stacks": _list_of(_STACK)}
 
 _JUDGEMENT = {"state": str, "exit_code": int, "cause": _CAUSE, "witnesses": int, "decider": str}
-_PLAN = {"replaced": _values_of(str), "spares": _STRINGS, "port": int, "delay": _NUMBER, "after": _CAUSE}
+_ROLL = {"epoch": int, "uncounted": _STRINGS, "readiness": int, "admitted": _values_of(_row(int, int))}
+_PLAN = {
+    "replaced": _values_of(str),
+    "spares": _STRINGS,
+    "port": int,
+    "delay": _NUMBER,
+    "after": _CAUSE,
+    "roll": _ROLL,
+    "failures": int,
+    "repeats": int,
+}
+_BALLOT = _row(int, int, int)
+_PROPOSAL = ({"ballot": _BALLOT, "plan": (_PLAN, _NONE)}, _NONE)
+_RUNS = _list_of(_row(int, str, _INT_OR_NONE))
 
 VERDICT = {**_JUDGEMENT, "nodes": _values_of(_row(str, _INT_OR_NONE)), "attempt": int}
 STATUS = {
     "sender": str,
+    "incarnation": int,
     "sequence": int,
     "attempt": int,
+    "head": int,
+    "probe": bool,
+    "started": bool,
     "ended": bool,
     "halt": _STR_OR_NONE,
-    "stop": (_row(str, _NUMBER), _NONE),
-    "outcome": (_OUTCOME, _NONE),
+    "stop": (_NONE, _row(str, _NUMBER)),
+    "missed": (_NONE, _row(str, str)),
+    "outcome": (_NONE, _OUTCOME),
     "age": _NUMBER,
     "quiet": _NUMBER,
+    "still": (_NONE, _NUMBER),
+    "paused": bool,
     "port": int,
-    "proposing": bool,
-    "vote": _STR_OR_NONE,
-    "decided": bool,
-    "plan": (_PLAN, _NONE),
-    "verdict": ({**_JUDGEMENT, "runs": _list_of(_row(int, str, _INT_OR_NONE))}, _NONE),
+    "lacks": _STR_OR_NONE,
+    "forgot": _INT_OR_NONE,
+    "roll": (_NONE, _ROLL),
+    "proposal": _PROPOSAL,
+    "vote": (_NONE, {"promised": _BALLOT, "accepted": _PROPOSAL}),
+    "abstains": bool,
+    "waiting_for": (_NONE, {"what": str, "nodes": _STRINGS, "until": (_NONE, _NUMBER)}),
+    "decider": _STR_OR_NONE,
+    "over": bool,
+    "plan": (_NONE, _PLAN),
+    "verdict": (_NONE, {**_JUDGEMENT, "runs": _RUNS, "not_restarted": _STR_OR_NONE}),
 }

@@ -25,8 +25,9 @@ from spin_agent.jobs.run import command_lines
 from spin_agent.jobs.run.attempt import Attempt
 from spin_agent.jobs.run.runner import Runner
 from spin_agent.jobs.supervise import claims, forkserver, watchdog
-from spin_agent.jobs.supervise.consensus import ABSTAINED, CANDIDATES, Consensus, Phase
+from spin_agent.jobs.supervise.consensus import CANDIDATES, Consensus, Phase
 from spin_agent.jobs.supervise.heartbeats import Heartbeats, raise_descriptor_limit
+from spin_agent.jobs.supervise.memory import Memory
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.links import peers
 from spin_agent.shared.errors import AgentError
@@ -170,7 +171,7 @@ class Supervisor:
         self._folder.try_to_save(self._state)
         if not self._spec["linked"]:
             plan = {**plan, "ranks": [self._me], "spares": []}
-        self._consensus = Consensus(self._spec, self._me, plan, time.monotonic())
+        self._consensus = Consensus(self._spec, self._me, plan, time.monotonic(), self._store)
         self._offer_port()
         self._turn()
         self._recorded.set()
@@ -181,14 +182,13 @@ class Supervisor:
             self._heartbeats.leave(1.0)
 
     def _read_inbox(self) -> None:
-        phase, result = self._consensus.phase, self._consensus.outcome
-        # A member that has ended with no fault has no timer running, and only waits for messages.
-        calm = phase in (Phase.RUNNING, Phase.STANDBY) or (phase is Phase.ENDED and result and not result["fault"])
-        timeout = self._consensus.beat / 2 if calm else 0.05
+        timeout = self._consensus.beat / 2 if self._consensus.is_calm else 0.05
         with contextlib.suppress(queue.Empty):
             if self._heartbeats:
                 for status in self._heartbeats.wait(timeout):
                     self._consensus.receive(status, time.monotonic())
+                for member in self._heartbeats.refusals():
+                    self._consensus.refused(member)
             else:
                 self._inbox.get(timeout=timeout)()
             while True:
@@ -203,13 +203,8 @@ class Supervisor:
         messages = consensus.advance(time.monotonic())
         if consensus.halt and not was_halted:
             self._offer_port()
-        stored_vote = self._state["vote"] if consensus.plan["attempt"] == self._state["plan"]["attempt"] else None
-        is_new_vote = consensus.vote not in (None, ABSTAINED, stored_vote)
-        # Save before sending, so that a vote is on disk before anyone counts it.
-        if (is_new_vote or self._has_news()) and not self._save() and is_new_vote:
-            consensus.abstain()
-            self._troubles.add("it could not vote for a restart", AgentError("a vote must first be on its disk"))
-            messages = [(member, {**status, "vote": ABSTAINED}) for member, status in messages]
+        if self._has_news():
+            self._save()
         if self._heartbeats:
             for member, status in messages:
                 self._heartbeats.post(member, status)
@@ -240,13 +235,21 @@ class Supervisor:
         ended_early = consensus.phase is Phase.ENDED and consensus.outcome is not state["outcome"]
         restarted = self._spec["linked"] and consensus.plan["attempt"] != state["plan"]["attempt"]
         troubled = not set(state["troubles"]).issuperset(self._troubles.all())
-        return ended_early or restarted or troubled or consensus.vote != state["vote"]
+        return ended_early or restarted or troubled
+
+    def _store(self, memory: Memory) -> bool:
+        state: Any = {**self._state, "memory": memory}
+        if is_stored := self._folder.try_to_save(state):
+            self._state = state
+        elif memory["vote"]:
+            self._troubles.add("it could not vote for a restart", AgentError("a vote must first be on its disk"))
+        return is_stored
 
     def _save(self, over: bool = False) -> bool:
         consensus, state = self._consensus, self._state
         if self._spec["linked"]:
             state["plan"] = consensus.plan
-        state["outcome"], state["vote"], state["verdict"] = consensus.outcome, consensus.vote, consensus.verdict
+        state["outcome"], state["verdict"] = consensus.outcome, consensus.verdict
         state["outcome_time"] = time.time() - (time.monotonic() - consensus.outcome_time)
         state["log_sizes"] = dict(self._runner.log_sizes)
         state["over"], state["ended"] = over, time.time() if over else None
@@ -272,13 +275,10 @@ class Supervisor:
 
     def _conclude(self) -> None:
         verdict, members, script = self._consensus.verdict, self._spec["members"], self._spec["on_end"]
-        if script and verdict and verdict["decider"] == self._me:
-            # After a network split each side has a decider, so only one that has at least half the members runs on_end.
-            # If the nodes are not linked, each decides for itself, so only the first runs it.
-            speaks = 2 * verdict["witnesses"] >= len(members) if self._spec["linked"] else self._me == members[0]
-            if speaks:
-                with self._troubles.noting("on_end did not run to its end"):
-                    self._runner.run_on_end(script, verdict)
+        # If the nodes are not linked, each decides for itself, so only the first runs on_end.
+        if script and verdict and self._consensus.runs_on_end and (self._spec["linked"] or self._me == members[0]):
+            with self._troubles.noting("on_end did not run to its end"):
+                self._runner.run_on_end(script, verdict)
         if not self._runner.log_sizes:
             _end_descendants()
         with self._troubles.noting("its GPUs could not be released early"):
