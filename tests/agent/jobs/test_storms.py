@@ -5,10 +5,13 @@ import random
 
 import pytest
 
+from spin_agent.jobs.supervise import election, quorum
+from spin_agent.jobs.supervise.consensus import Consensus
+from spin_agent.jobs.supervise.view import View
 from spin_agent.shared import verdict
 from tests.agent.jobs.simulation import CONTROLLER, FOR_EVER, LOST_AFTER, Simulation
 
-QUICK, MANY = range(20), range(20, 20 + int(os.environ.get("SPIN_TEST_STORMS", 200)))
+QUICK, MANY = range(12), range(12, 12 + int(os.environ.get("SPIN_TEST_STORMS", 200)))
 SEEDS = pytest.mark.parametrize("seeds", [QUICK, pytest.param(MANY, marks=pytest.mark.slow)], ids=["quick", "many"])
 SILENCE_LIMIT = 40.0
 CALM_AFTER = 250.0  # every fault that ever mends has by then
@@ -102,18 +105,33 @@ def test_a_job_with_restarts_left_outlasts_every_storm_that_passes(seeds):
 
 @SEEDS
 def test_on_end_runs_once_however_a_storm_ends_the_job(seeds):
-    repeated = 0
     for seed in seeds:
         print("seed", seed)
         job = stormy(seed, mends=True, restarts=seed % 3, rejoin_within=1000, on_end="true")
         job.detach()
         job.run(until=CALM_AFTER + 700).check_safety()
-        assert job.on_ends and not job.unfinished()
-        repeated += len(job.on_ends) > 1
-        print("on_ends", job.on_ends)
-    assert repeated == 0
+        assert (len(job.on_ends), job.unfinished()) == (1, [])
 
 
 @pytest.mark.slow
 def test_a_thousand_nodes_weather_a_storm():
     check_harsh(stormy(0, mends=False, ranks=980, spares=20, restarts=3))
+
+
+_fenced_at, _answer = View.fenced_at, election.answer
+MUTATIONS = {
+    "any rank is a quorum": (quorum, "is_quorum", lambda voters, plan, roll: bool(voters & set(plan["ranks"]))),
+    "no waiting for a lost rank": (View, "fenced_at", lambda view, member: 0),
+    "too little waiting": (View, "fenced_at", lambda view, member: _fenced_at(view, member) - LOST_AFTER),
+    "a rank that is cut off runs on": (Consensus, "_notice_losses", lambda self, now: None),
+    "accepted plans are forgotten": (election, "answer", lambda vote, proposal: _answer(None, proposal)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_the_storms_catch_a_broken_rule(mutation, monkeypatch):
+    monkeypatch.setattr(*MUTATIONS[mutation])
+    with pytest.raises(AssertionError, match=r"was authorised|ran attempt"):
+        for seed in range(1000):
+            stormy(seed, mends=False, restarts=3).run(until=CALM_AFTER).check_safety()
