@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
 import time
-from typing import Callable
+from typing import Any, Callable
 
 from spin_agent.shared.rpc import in_background
 from spin_agent.sync.ledger import LedgerFile
@@ -21,6 +22,7 @@ _due: float | None = None
 def tune() -> None:
     """Call this before any thread starts: a thread's own heap keeps megabytes that trimming cannot reach."""
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
+    _call_glibc("malloc_trim", 0)  # loads it now: an object that is made later can keep a megabyte from being freed
     gc.set_threshold(100_000)  # a manifest is many small objects and no cycle, so frequent collections find nothing
 
 
@@ -48,6 +50,11 @@ def _wait_and_shrink(is_busy: Callable[[], bool]) -> None:
 
 def _call_glibc(function: str, *args: int) -> None:
     with contextlib.suppress(ImportError, OSError, AttributeError):
-        import ctypes
+        _glibc_function(function)(*args)
 
-        getattr(ctypes.CDLL(None), function)(*args)
+
+@functools.lru_cache(maxsize=None)
+def _glibc_function(name: str) -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), name)

@@ -2,6 +2,7 @@
 
 NAME.json             the base: the whole ledger, as it once was
 NAME.json.amendment   how it differs now, so that a small push writes little
+NAME.json.packed      a cache of a large base, which an idle agent leaves when it drops the ledger from its memory
 NAME.json.intent      what is being renamed into place. If it stays, it marks an interrupted push, and says which
                       half-applied files are Spin's own
 """
@@ -13,6 +14,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from spin_agent.shared import manifest, records
 from spin_agent.shared.manifest import Entry, Manifest, Signature
+from spin_agent.sync import packed
 from spin_agent.system import processes
 
 _LONGEST_AMENDMENT = 400  # entries
@@ -51,6 +53,7 @@ class _Stored(NamedTuple):
     edition: str  # names the base, so that an amendment to an earlier one is ignored
     base: Ledger
     current: Ledger
+    is_packed: bool  # the base
 
 
 class LedgerFile:
@@ -60,11 +63,17 @@ class LedgerFile:
         self._path = path
         self._amendment_path = f"{path}.amendment"
         self._intent_path = f"{path}.intent"
+        self._packed_path = f"{path}.packed"
 
     @classmethod
     def forget_beyond(cls, files: int) -> None:
-        if sum(len(stored.current.files) for stored in list(cls._loaded.values())) > files:
+        """Drop the ledgers from memory if they list more files than this, leaving the large ones quick to load."""
+        loaded = dict(cls._loaded)
+        if sum(len(stored.current.files) for stored in loaded.values()) > files:
             cls._loaded.clear()
+            for path, stored in loaded.items():
+                if len(stored.base.files) > files and not stored.is_packed:
+                    cls(path)._pack(stored)
 
     def read(self) -> Ledger:
         stored = self._load()
@@ -75,14 +84,15 @@ class LedgerFile:
         files = _difference(stored.base.files, ledger.files) if stored else {}
         signatures = _difference(stored.base.signatures, ledger.signatures) if stored else {}
         if stored and len(files) + len(signatures) <= _LONGEST_AMENDMENT:
-            edition, base = stored.edition, stored.base
+            edition, base, is_packed = stored.edition, stored.base, stored.is_packed
             amendment = {**ledger._asdict(), "files": files, "signatures": signatures, "edition": edition}
             records.write_record(self._amendment_path, amendment)
         else:
-            edition, base = os.urandom(8).hex(), ledger
+            edition, base, is_packed = os.urandom(8).hex(), ledger, False
             records.write_record(self._path, {**ledger._asdict(), "edition": edition})
             records.remove(self._amendment_path)
-        self._loaded[self._path] = _Stored(self._stamps(), edition, base, ledger)
+            records.remove(self._packed_path)
+        self._loaded[self._path] = _Stored(self._stamps(), edition, base, ledger, is_packed)
         records.remove(self._intent_path)
 
     def _load(self) -> _Stored | None:
@@ -91,12 +101,23 @@ class LedgerFile:
             return None
         if stored is None or stored.stamps != stamps:
             amendment = records.read_record(self._amendment_path)  # first, since a new base removes it
-            record = records.read_record(self._path)
-            current = base = _amended(EMPTY, record)
-            if amendment and amendment["edition"] == record["edition"]:
-                current = _amended(base, amendment)
-            stored = self._loaded[self._path] = _Stored(stamps, record["edition"], base, current)
+            edition, base, is_packed = self._read_base()
+            current = _amended(base, amendment) if amendment and amendment["edition"] == edition else base
+            stored = self._loaded[self._path] = _Stored(stamps, edition, base, current, is_packed)
         return stored
+
+    def _read_base(self) -> tuple[str, Ledger, bool]:
+        """Return its edition, itself, and whether it is packed."""
+        if found := packed.read(self._packed_path, _stamp(self._path)):
+            files, signatures, (edition, snapshot, owner, boots, adopted) = found
+            return edition, Ledger(snapshot, owner, files, signatures, boots, adopted), True
+        record = records.read_record(self._path)
+        return record["edition"], _amended(EMPTY, record), False
+
+    def _pack(self, stored: _Stored) -> None:
+        snapshot, owner, files, signatures, boots, adopted = stored.base
+        if stamp := stored.stamps[1]:
+            packed.write(self._packed_path, stamp, files, signatures, (stored.edition, snapshot, owner, boots, adopted))
 
     def _stamps(self) -> tuple[Signature | None, Signature | None]:
         return _stamp(self._amendment_path), _stamp(self._path)

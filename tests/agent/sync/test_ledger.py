@@ -40,3 +40,24 @@ def test_a_small_change_writes_little_and_a_crash_does_not_bring_it_back(tmp_pat
     monkeypatch.setattr(records, "remove", lambda path: None)  # as if the node died right after the new base
     LedgerFile(str(path)).write(newest := ledger_of(dict.fromkeys(many, 4)))
     assert read_afresh(path) == newest
+
+
+def test_a_forgotten_ledger_is_loaded_from_its_packed_copy_only_while_that_is_whole_and_current(tmp_path, monkeypatch):
+    path, many = tmp_path / "ledger", dict.fromkeys(["\udcff\n", *map(str, range(1000))], 1)
+    packed, parsed, read_record = tmp_path / "ledger.packed", [], records.read_record
+    monkeypatch.setattr(records, "read_record", lambda path: parsed.append(path) or read_record(path))
+    LedgerFile(str(path)).write(ledger_of(many))
+    LedgerFile(str(path)).write(amended := ledger_of(many | {"0": 2}))
+    assert read_afresh(path) == amended and str(path) not in parsed
+    whole = packed.read_bytes()
+
+    for damaged in (whole[:-100], whole[:-100] + bytes(100), b""):
+        packed.write_bytes(damaged)
+        LedgerFile._loaded.clear()
+        assert LedgerFile(str(path)).read() == amended
+
+    LedgerFile(str(path)).write(newest := ledger_of(dict.fromkeys(many, 4)))
+    assert not packed.exists()
+    packed.write_bytes(whole)  # an earlier release would not have removed it
+    LedgerFile._loaded.clear()
+    assert LedgerFile(str(path)).read() == newest
