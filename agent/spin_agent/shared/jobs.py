@@ -139,7 +139,7 @@ class Outcome(TypedDict):
     stacks: list[Stack]
 
 
-class Fault(TypedDict):
+class _Fault(TypedDict):
     kind: FaultKind
     detail: str  # finer than the kind: exception, cuda-oom, oom-kill, ...
     message: str
@@ -147,6 +147,14 @@ class Fault(TypedDict):
     worker_exit_code: int | None
     lines: list[str]
     collateral: bool  # it reads like the effect of a failure elsewhere
+
+
+class Fault(_Fault, total=False):
+    file: str  # of the user's innermost frame, relative to the project if it is inside
+    line: int
+    next_step: str
+    timed_out: bool  # it is collateral, and gave up waiting for another rank
+    unaffected: list[int]  # then, the node's ranks that had shown no error
 
 
 class Cause(Fault):

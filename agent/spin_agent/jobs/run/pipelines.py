@@ -28,11 +28,11 @@ class _Token(NamedTuple):
     end: int
 
 
-def find(script: str) -> list[list[Stage]]:
-    """Every pipeline of two or more stages, inner ones first. Raises ValueError if the script's syntax is wrong."""
+def find(script: str, shortest: int = 2) -> list[list[Stage]]:
+    """Every pipeline of `shortest` or more stages, inner ones first. Raises ValueError if the syntax is wrong."""
     parser = _Parser(script)
     parser.commands("")
-    return parser.pipelines
+    return [stages for stages in parser.pipelines if len(stages) >= shortest]
 
 
 class _Parser:
@@ -58,8 +58,7 @@ class _Parser:
             self._take()
             self._skip("\n")
             stages.append(self._command())
-        if len(stages) > 1:
-            self.pipelines.append(stages)
+        self.pipelines.append(stages)
 
     def _command(self) -> Stage:
         start, words = self._peek().start, []
