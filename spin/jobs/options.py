@@ -35,6 +35,7 @@ class RunOptions:
     hang_timeout: float | None = None
     checkpoints: Sequence[str] = ()  # from the project's root
     carried: Sequence[str] = ()  # those that have been brought from other nodes
+    warm: Sequence[str] | None = None  # as in the spec
     gpus: int = 0
     gpus_optional: bool = False
     waits: bool = False  # for GPUs, rather than failing

@@ -68,6 +68,8 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         carried=list(options.carried),
         start_at_boot=config.start_at_boot,
         worker_hook=config.worker_hook,
+        set_name=config.name,
+        warm=None if options.warm is None else list(options.warm),
     )
 
 

@@ -103,6 +103,8 @@ class Spec(Rules):
     carried: list[str]  # checkpoint paths that the controller has filled from other nodes; no earlier save counts there
     start_at_boot: bool
     worker_hook: bool
+    set_name: str  # for commands that a node suggests
+    warm: list[str] | None  # None: cold. Otherwise the packages to load ahead; with none named, they are learned
 
 
 class NodeParams(TypedDict):
@@ -256,6 +258,8 @@ def upgraded_spec(stored: Spec) -> Spec:
         "carried": [],
         "start_at_boot": False,
         "worker_hook": True,
+        "set_name": "SET",
+        "warm": None,
     }
     return cast(Spec, {**added, **stored})
 

@@ -84,6 +84,11 @@ def runtime_dir(*preferred: str | None) -> str:
     raise AgentError("no private folder for sockets can be made in /tmp", "Point TMPDIR at a short, writable path.")
 
 
+def warm_socket(node: str) -> str:
+    """Where this version of the agent offers warm starts."""
+    return os.path.join(runtime_dir(), "warm-" + hashlib.sha256(os.fsencode(f"{AGENT_ROOT}\0{node}")).hexdigest()[:12])
+
+
 def agent_command(module: str, *args: str) -> list[str]:
     """The argv that runs one of the agent's modules, untouched by the user's Python settings."""
     code = f"import sys; sys.path.insert(0, sys.argv[1]); from spin_agent.{module} import main; main(*sys.argv[2:])"
