@@ -13,6 +13,7 @@ from spin_agent.shared import manifest, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Spec
 from spin_agent.shared.paths import NodePaths
+from spin_agent.sync import incoming
 from spin_agent.sync.disk_scan import remove_tree
 from spin_agent.sync.lock import locked
 from spin_agent.sync.workspace import Workspace
@@ -42,7 +43,7 @@ def prepare(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], nod
                 _check_snapshot(workspace, spec)
         else:
             try:
-                _fill(workspace, spec, shared_folders, source, f"{folder}.tmp")
+                _fill(workspace, spec, shared_folders, node_paths.node, source, f"{folder}.tmp")
                 os.rename(f"{folder}.tmp", folder)
             finally:
                 remove_tree(f"{folder}.tmp")
@@ -102,7 +103,9 @@ def _unseen(workspace: Workspace, shared: Sequence[str], folder: str) -> list[st
     return list(unseen)
 
 
-def _fill(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], source: str | None, folder: str) -> None:
+def _fill(
+    workspace: Workspace, spec: Spec, shared_folders: Sequence[str], node: str, source: str | None, folder: str
+) -> None:
     remove_tree(folder)
     os.makedirs(folder)
     with workspace.apply_lock("a job that is starting"):
@@ -111,6 +114,7 @@ def _fill(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], sourc
         files = {path: entry for path, entry in pushed.items() if not manifest.is_within(path, spec["shared"])}
         record = _copy_snapshot(workspace, files, folder)
         outputs = [path for path, _ in workspace.outputs(None, spec["shared"])] if source == workspace.root else []
+        outputs = [path for path in outputs if not manifest.is_within(path, spec["carried"])]
     # Checkpoints can take minutes, and pushes and other jobs must not wait for them.
     if source == workspace.root:
         _inherit(source, outputs, files, folder)
@@ -118,7 +122,8 @@ def _fill(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], sourc
         if any(now.get(path) != pushed.get(path) for path in outputs):
             raise _overtaken()
     elif source:
-        outputs = _inherit_from_copy(workspace, os.path.basename(source), spec["shared"], files, folder)
+        outputs = _inherit_from_copy(workspace, os.path.basename(source), spec, files, folder)
+    outputs += incoming.move_in(workspace, spec, node, folder)
     for path in outputs:
         record["signatures"].pop(path, None)
     for path in sorted(spec["shared"]):
@@ -146,11 +151,9 @@ def _copy_snapshot(workspace: Workspace, files: manifest.Manifest, folder: str) 
     return {"files": files, "relinked": relinked, "signatures": signatures, "boots": [processes.boot_id()]}
 
 
-def _inherit_from_copy(
-    workspace: Workspace, job: str, shared: list[str], pushed: manifest.Manifest, folder: str
-) -> list[str]:
+def _inherit_from_copy(workspace: Workspace, job: str, spec: Spec, pushed: manifest.Manifest, folder: str) -> list[str]:
     """Copy an isolated job's outputs, but not over what has been pushed or shared since. Return their paths."""
-    source = workspace.job_folder(job)
+    source, shared = workspace.job_folder(job), spec["shared"]
     if record := records.read_record(f"{source}.json"):
         began_with = manifest.load(record["files"])
         newly_shared = [path for path in shared if path not in record["shared"]]
@@ -158,7 +161,7 @@ def _inherit_from_copy(
             path
             for path, _ in workspace.outputs(job, shared)
             if path not in pushed or pushed[path] == began_with.get(path)
-            if not manifest.is_within(path, newly_shared)
+            if not manifest.is_within(path, [*newly_shared, *spec["carried"]])
         ]
         _inherit(source, outputs, pushed, folder)
         if os.path.exists(f"{source}.json"):
