@@ -126,14 +126,18 @@ def _fill(
     outputs += incoming.move_in(workspace, spec, node, folder)
     for path in outputs:
         record["signatures"].pop(path, None)
+    link_shared(workspace, spec, shared_folders, folder)
+    record.update(shared=spec["shared"], members=spec["members"])
+    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", record)
+
+
+def link_shared(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], folder: str) -> None:
     for path in sorted(spec["shared"]):
         is_nested = manifest.is_within(path, [other for other in spec["shared"] if other != path])
         is_taken = os.path.lexists(f"{folder}/{path}")  # the earlier job may have replaced its link
         is_outside = not os.path.realpath(f"{folder}/{path}").startswith(f"{os.path.realpath(folder)}/")
         if not (is_nested or is_taken or is_outside):
             _link(f"{workspace.root}/{path}", f"{folder}/{path}", path in shared_folders)
-    record.update(shared=spec["shared"], members=spec["members"])
-    records.write_record(f"{workspace.job_folder(spec['folder'])}.json", record)
 
 
 def _copy_snapshot(workspace: Workspace, files: manifest.Manifest, folder: str) -> dict[str, Any]:
