@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spin.config import scalars
-from spin.config.model import Setup, Task
+from spin.config.model import Setup, Task, Warm
 from spin.config.value import Value
 
 
@@ -52,6 +52,12 @@ def read_paths(value: Value) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item.parse(scalars.parse_project_path) for item in value.items()))
 
 
+def read_warm(value: Value) -> Warm:
+    if not isinstance(value.content, list):
+        return value.parse(scalars.parse_switch)
+    return tuple(item.parse(scalars.check_module_name) for item in value.items()) or True
+
+
 def _with_run(value: Value, known: list[str]) -> dict[str, Value]:
     """Plain text is short for `{run: text}`."""
     fields = {"run": value} if isinstance(value.content, str) else value.mapping(known)
@@ -82,6 +88,7 @@ _TASK_KEYS: dict[str, Callable[[Value], Any]] = {
     "timeout": _limit,
     "restarts": _count,
     "checkpoints": read_paths,
+    "warm": read_warm,
     "env": read_env,
     "secrets": read_secret_names,
     "optional_secrets": read_secret_names,

@@ -83,6 +83,7 @@ KEYS = {
     "rejoin_within": Key(lambda value: value.parse(scalars.parse_duration), top_level=True),
     "start_at_boot": Key(_switch, top_level=True),
     "checkpoints": Key(commands.read_paths, top_level=True),
+    "warm": Key(commands.read_warm, top_level=True),
     "worker_hook": Key(_switch, top_level=True),
     "log_limit": Key(_at_least("64KB", scalars.parse_size), top_level=True),
 }

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+Warm = bool | tuple[str, ...]  # whether jobs start warm, or the packages to load ahead for them
+
 
 class Project(NamedTuple):
     """The local folder that is pushed to the nodes."""
@@ -51,6 +53,7 @@ class Task:
     secrets: tuple[str, ...] = ()
     optional_secrets: tuple[str, ...] = ()
     checkpoints: tuple[str, ...] = ()
+    warm: Warm | None = None  # None: as for the set
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class SetConfig:
     start_at_boot: bool = False
     checkpoints: tuple[str, ...] = ()
     worker_hook: bool = True
+    warm: Warm = False
 
     def __post_init__(self) -> None:
         value = self.resource_id or self.made

@@ -78,6 +78,14 @@ def check_env_name(name: str) -> None:
         )
 
 
+def check_module_name(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(
+            f"{name!r} cannot name a Python module", "Write it as in an import: sklearn, not scikit-learn."
+        )
+    return name
+
+
 def check_name(name: str, what: str) -> str:
     """Names of projects and sets become names of files and folders."""
     if not re.fullmatch(r"\w[\w.-]*", name) or len(name.encode()) > 200:

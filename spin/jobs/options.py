@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from spin.config import check_env_name
+from spin.config import SetConfig, Task, check_env_name
+from spin.config.scalars import check_module_name
 from spin.errors import UsageError
 from spin_agent.shared.jobs import Role, Spec
 
@@ -60,6 +61,18 @@ class RunOptions:
             raise UsageError("a job with a terminal can neither queue nor restart", "Leave out -it.")
         if any(limit is not None and limit <= 0 for limit in (self.timeout, self.stall_timeout, self.hang_timeout)):
             raise UsageError("a timeout must be longer than 0", "Leave it out for no limit.")
+
+
+def warm_packages(asked: bool | Sequence[str] | None, task: Task, config: SetConfig) -> Sequence[str] | None:
+    """The spec's `warm`. The flag wins over the task and that over the set, but a plain yes keeps their names."""
+    if isinstance(asked, str):
+        raise UsageError("`warm` is true, false or a list of packages, not one text")
+    choices = [choice for choice in (asked, task.warm, config.warm) if choice is not None]
+    if choices[0] is False:
+        return None
+    if not config.worker_hook:
+        raise UsageError("a warm start needs Spin's hook in the job's Python", "Remove `worker_hook: false`.")
+    return next(([*map(check_module_name, choice)] for choice in choices if not isinstance(choice, bool)), [])
 
 
 def check_command(command: Sequence[str], env: Mapping[str, str]) -> None:

@@ -1,0 +1,1 @@
+"""The agent's side of warm starts. worker/warm describes the whole."""

@@ -1,0 +1,40 @@
+"""Telling installed packages, which a parent may load, from the project's code and editable installs."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Collection
+
+_STANDARD = os.path.dirname(os.__file__)
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
+
+
+def is_standard(path: str) -> bool:
+    return f"{path}/".startswith(f"{_STANDARD}/") and not is_installed(path)
+
+
+def location(spec: object) -> str | None:
+    """The file of a module's spec, or the folder of a namespace package. None if it is built in."""
+    if getattr(spec, "has_location", False):
+        return str(getattr(spec, "origin", ""))
+    return next(iter(getattr(spec, "submodule_search_locations", None) or ()), None)
+
+
+def shadowing(names: Collection[str], known: Collection[str]) -> str | None:
+    """A file that importing one of `names` would find now, in a folder of sys.path that is not among the `known`."""
+    from _frozen_importlib_external import PathFinder
+
+    folders = [os.path.abspath(folder) for folder in sys.path if folder not in known]
+    for folder in filter(os.path.isdir, folders):
+        for name in {entry.partition(".")[0] for entry in os.listdir(folder)}.intersection(names):
+            spec = PathFinder.find_spec(name)
+            if spec and spec.origin and os.path.abspath(spec.origin).startswith(f"{folder}/"):
+                return spec.origin
+    return None

@@ -1,0 +1,157 @@
+"""Running the program in a fork, as the interpreter would have run it."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import opcode
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import Any, NoReturn
+
+from . import learning, packages, renewal, wire
+from .steps import Step
+
+_HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_YOUNG = 30.0  # seconds within which a program may still be started again, cold
+_watch: _Watch | None = None
+
+
+class _WatchedSpec(importlib.machinery.ModuleSpec):
+    """Python reads a spec's `_initializing` whenever a module that is loaded already is imported again."""
+
+    @property
+    def _initializing(self) -> bool:
+        caller = sys._getframe(1)
+        is_import = caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_NAME"]
+        if _watch and (is_import or caller.f_code.co_name == "_find_and_load"):
+            self.__class__ = importlib.machinery.ModuleSpec  # type: ignore[assignment]
+            _watch.reach(self.name)
+        return False
+
+    @_initializing.setter
+    def _initializing(self, value: bool) -> None:
+        pass
+
+
+def prepare(step: Step) -> None:
+    """In the parent: have the program's imports of this step's modules noticed."""
+    for name in step.modules:
+        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+        if type(spec) is importlib.machinery.ModuleSpec and packages.is_installed(packages.location(spec) or ""):
+            spec.__class__ = _WatchedSpec
+
+
+class _Watch:
+    """When the program comes to an import, checks that it would go as in the parent, and repeats its effects."""
+
+    def __init__(self, request: dict[str, Any], steps: list[Step]) -> None:
+        self._request, self._ahead = request, list(steps)
+        self._known_paths = [*sys.path, *(path for step in steps for path in step.added_paths)]
+        self._began, self._pid = time.monotonic(), os.getpid()
+
+    def reach(self, module: str) -> None:
+        count = next((at + 1 for at, step in enumerate(self._ahead) if module in step.modules), 0)
+        reached, self._ahead = self._ahead[:count], self._ahead[count:]
+        for step in reached:
+            if name := step.differing(os.environ, at_start=False):
+                self._start_again(f"the program sets {name} anew before it imports {step.name}")
+            if file := packages.shadowing({*step.modules, *step.missing}, self._known_paths):
+                self._start_again(f"the program has put {file} ahead of the installed module")
+            for name, value in step.wrote.items():
+                os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
+            sys.path.extend(step.added_paths)
+            for descriptor, text in step.printed.items():
+                if text:
+                    os.write(descriptor, text)
+
+    def _start_again(self, reason: str) -> NoReturn:
+        request, env = self._request, self._request["env"]
+        try:  # noqa: SIM105
+            wire.ask(
+                env[wire.POOL],
+                5,
+                {
+                    "op": "surprised",
+                    "parent": request["parent"],
+                },
+            )
+        except OSError:  # the agent has gone, and its parents with it
+            pass
+        has_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+        if has_group or os.getpid() != self._pid or time.monotonic() > self._began + _YOUNG:
+            os.write(2, os.fsencode(f"spin: {reason}, too late for a warm start to follow. Run it again.\n"))
+            os._exit(125)
+        os.write(2, os.fsencode(f"spin: starting again, cold: {reason}\n"))
+        os.chdir(request["cwd"])
+        os.execve(sys.executable, request["command"].split(b"\0")[:-1], {**env, wire.FORKED: request["forked"]})
+
+
+def take_path(request: dict[str, Any]) -> None:
+    os.chdir(request["cwd"])
+    sys.path[:] = request["path"]
+    sys.path_importer_cache.pop("", None)
+    if not getattr(sys.flags, "safe_path", False):
+        script_folder = os.path.dirname(os.path.realpath(request["target"]))
+        sys.path.insert(0, {"-c": "", "-m": request["cwd"], "file": script_folder}[request["kind"]])
+
+
+def run(request: dict[str, Any], steps: list[Step]) -> None:
+    global _watch
+    _become(request)
+    renewal.renew()
+    _customize(request)
+    sys.meta_path.insert(0, learning.Observer(request["parent"]))
+    _watch = _Watch(request, steps)
+    main, kind, target = vars(sys.modules["__main__"]), request["kind"], request["target"]
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
+        if kind == "-m":
+            import runpy
+
+            runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # what the interpreter calls
+        elif kind == "-c":
+            exec(compile(target, "<string>", "exec", dont_inherit=True), main)
+        else:
+            path = os.path.join(request["cwd"], target) if sys.version_info >= (3, 9) else target
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main.update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report_from(error.__traceback__ and error.__traceback__.tb_next)
+        raise
+
+
+def _become(request: dict[str, Any]) -> None:
+    os.environ.clear()
+    os.environ.update(request["env"])
+    os.umask(request["umask"])
+    for number in request["ignored"]:
+        signal.signal(number, signal.SIG_IGN)
+    sys.argv[:] = request["argv"]
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv[:] = os.fsdecode(request["command"]).split("\0")[:-1]
+
+
+def _customize(request: dict[str, Any]) -> None:
+    """Run Spin's sitecustomize, and through it the user's. Like the interpreter, do so without the script's folder."""
+    script_folder = sys.path[: len(sys.path) - len(request["path"])]
+    sys.path[:] = [_HOOK_FOLDER, *request["path"]]
+    del sys.modules["sitecustomize"]
+    sys.modules["site"].execsitecustomize()
+    sys.path[:0] = script_folder
+
+
+def _report_from(traceback: TracebackType | None) -> None:
+    """Leave this module's frames out of what the interpreter is about to report."""
+    hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook, sys.last_traceback = hook, traceback
+        hook(kind, error.with_traceback(traceback), traceback)
+
+    sys.excepthook = report
