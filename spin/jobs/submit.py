@@ -14,7 +14,7 @@ from spin.errors import UsageError, name_some
 from spin.jobs import checkpoint_paths, secrets, tasks
 from spin.jobs.launch import Launch, as_start_errors
 from spin.jobs.members import Members
-from spin.jobs.options import RunOptions
+from spin.jobs.options import RunOptions, warm_packages
 from spin.jobs.placement import place
 from spin.jobs.variables import warn_of_unexpanded
 from spin.sync.push import Pusher
@@ -49,6 +49,7 @@ class RunSettings(TypedDict, total=False):
     gpus: int | None
     queue: bool
     force: bool
+    warm: bool | Sequence[str] | None  # a list names the packages to load ahead
     terminal: tuple[int, int] | None  # rows and columns
 
 
@@ -161,6 +162,7 @@ class Submission:
             waits=given.get("queue", False),
             force=given.get("force", False),
             terminal=own.get("terminal"),
+            warm=warm_packages(given.get("warm"), task, self._context.config),
         )
 
     def _checkpoints(self, given: Sequence[str], task: Task) -> Sequence[str]:
