@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from spin_agent.jobs.output.diagnosis import diagnose, is_ending_workers
+from spin_agent.jobs.output.endings import LONGEST_LINE, MOST_LINES
 from spin_agent.jobs.supervise import shapes
 
 RECORDED = sorted(Path(__file__).parents[1].joinpath("agent/jobs/torchrun_output").iterdir())
@@ -29,5 +30,5 @@ def check(data):
         assert found or exit_code is None, "a failure always has a cause"
         if found:
             shapes.check(json.loads(json.dumps(found)), shapes.FAULT)  # or the other nodes would ignore it
-            assert found["message"].encode() and len(found["lines"]) <= 13
-            assert all(len(line) <= 500 for line in (found["message"], *found["lines"]))
+            assert found["message"].encode() and len(found["lines"]) <= MOST_LINES
+            assert all(len(line) <= LONGEST_LINE for line in (found["message"], *found["lines"]))

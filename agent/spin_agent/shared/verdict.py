@@ -134,10 +134,30 @@ def _cause(rules: Rules, first: Evidence, evidence: Sequence[Evidence]) -> Cause
         node, found = _stall(rules, evidence)
     elif found is None:
         found = fault("exit", "exit", "it was stopped because another node failed")
+    elif found.get("timed_out") and (suspect := _only_one_not_waiting(evidence)):
+        node, found = suspect[0], _kept_waiting(suspect[1], {"node": node, **found})
     elif found["collateral"] and len(evidence) > 1:
         found = found.copy()
         found["message"] += " (no node shows a fault of its own: suspect the network or a hang)"
     return {"node": node, **found}
+
+
+def _only_one_not_waiting(evidence: Sequence[Evidence]) -> tuple[str, int | None] | None:
+    """The one rank, or else the one node, that was still running and had no error when all others had timed out."""
+    suspects: list[tuple[str, int | None]] = []
+    for item in evidence:
+        if found := item.outcome["fault"]:
+            suspects += [(item.node, rank) for rank in found.get("unaffected", [])]
+        elif item.outcome["halted_by"]:
+            suspects.append((item.node, None))
+    return suspects[0] if len(suspects) == 1 else None
+
+
+def _kept_waiting(rank: int | None, victim: Cause) -> Fault:
+    who = victim["node"] if victim["worker"] is None else f"rank {victim['worker']} on {victim['node']}"
+    found = fault("hang", "hang", f"it alone did not time out, so it probably hung; {who} gave up: {victim['message']}")
+    found["worker"], found["lines"], found["next_step"] = rank, victim["lines"], victim.get("next_step", "")
+    return found
 
 
 def _stall(rules: Rules, evidence: Sequence[Evidence]) -> tuple[str, Fault]:

@@ -37,8 +37,12 @@ def test_torchruns_output_gives_the_worker_and_its_own_fault(name, expected, mes
     assert message in found["message"]
 
 
-def test_the_last_traceback_of_a_chain_is_shown_and_not_torchruns():
-    assert diagnose(recorded("exception"), 1, False)["lines"] == [
+def test_the_whole_chain_is_shown_and_not_torchruns_traceback():
+    found = diagnose(recorded("exception"), 1, False, "/srv/project")
+    assert (found["file"], found["line"]) == ("w.py", 12)
+    assert found["lines"][4:] == [
+        "KeyError: 'lr'",
+        "The above exception was the direct cause of the following exception:",
         "Traceback (most recent call last):",
         '  File "/srv/project/w.py", line 12, in <module>',
         '    raise ValueError("bad batch 17") from error',
@@ -107,6 +111,7 @@ PIECES = [
     *(b"failed (exitcode: ", b") local_rank: ", b"failed (exitcode: 1) local_rank: 0", b"[rank", b"]: ", b"[rank1]: "),
     *(b"rank : 1 (local_rank: 0)\n exitcode : ", b"SignalException: Process 1 got signal: ", b"forcefully exiting"),
     *(b"Traceback (most recent call last):\n", b'  File "a.py"\n', b"KeyError: 3", b"Connection closed by peer"),
+    *(b"[default0]:", b"  what():  ", b"[Rank 3] ", b"Fatal Python error: Aborted\n", b'  File "a.py", line 3\n'),
     *(b"\r", b"\n", b"\x1b[31m", b"\x1b[", b"\0", b"\xff", b"-", b"0", b"9", b"9" * 5000, "٣".encode()),
 ]
 

@@ -1,38 +1,55 @@
-"""What went wrong on one node, read from its exit code and the end of its output."""
+"""What went wrong on one node, read from its exit code and the end of its output.
+
+This is the fallback for workers that do not report for themselves. The output may hold anything, so numbers are limited
+to a length that `int` accepts. No search may take quadratic time, because a regular expression holds the GIL and would
+stop the supervisor's heartbeats.
+"""
 
 from __future__ import annotations
 
 import re
 import signal
-from typing import Iterator, Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
-from spin_agent.shared.jobs import Fault, fault
+from spin_agent.jobs.output import crashes, tracebacks
+from spin_agent.jobs.output.endings import Ending, explain
+from spin_agent.shared.jobs import Fault
 
-_COLLATERAL = (
-    "Connection closed by peer|Connection reset by peer|Timed out waiting|Failed to recv|Failed to send|ncclRemoteError"
-    "|Connection closed by remote peer|Watchdog caught collective operation timeout|SignalException"
-    "|DistNetworkError|DistStoreError|RendezvousConnectionError|RendezvousClosedError|Broken pipe"
-)
-_CUDA_OOM = r"CUDA out of memory|torch\.(cuda\.)?OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
-_LAUNCHERS_OWN = "ChildFailedError|SignalException"
-# The output may hold anything, so numbers are limited to a length that `int` accepts. No search may take quadratic
-# time, because a regular expression holds the GIL and would stop the supervisor's heartbeats.
 _FIRST_FAILED_WORKER = r"failed \(exitcode: (-?\d{1,9})\) local_rank: (\d{1,9})"
 _SUMMARISED_WORKER = r"rank +: (\d{1,9}) \(local_rank: (\d{1,9})\)\n +exitcode +: (-?\d{1,9})"
-_WORKER_PREFIX = r"\[rank(\d{1,9})\]: ?"
-_TORCHRUN_LOG = r"[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/"
+_RANK_MARK = r"\[rank(\d{1,9})\]:( ?)"  # torch's own; only a traceback's lines have the space
+_TEE_MARK = r"\[([A-Za-z_-]{1,40})(\d{1,9})\]:"  # the role and the local rank
+_TORCHRUN_LOG = (
+    r"[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/|\[[\d :,-]+\] torch\.distributed\.|[A-Z]+:torch\.distributed\."
+)
 _SIGNALLED_TORCHRUN = r"SignalException: Process \d+ got signal: (\d{1,9})"
-_ENDING_WORKERS = rb"torch/distributed/\S{1,100} Sending process \d+ closing signal"
-_MAY_OUTLIVE_WORKERS = r"max.restarts|--nnodes[= ]\d+:|[;|&\n]"  # it restarts them, is elastic, or is part of a script
-_SHOWN_LINES = 12
-_NEAR_THE_END = 20  # lines; an earlier traceback was caught, and the program went on
+_ENDING_WORKERS = rb"torch[./]distributed[./]\S{1,100}[ :](\[WARNING\] )?Sending process \d+ closing signal"
+_MAY_OUTLIVE_WORKERS = r"max.restarts(?![= ]0\b)|--nnodes[= ]\d+:"  # it restarts them, or is elastic
+_LONGEST_READ = 2000  # characters of a line
+
+
+class _Summary(NamedTuple):
+    """What torchrun says of its workers."""
+
+    codes: dict[int | None, int]  # of those that failed by themselves, by rank; None until it has listed the ranks
+    first_rank: int | None  # of the node
+
+
+class _Line(NamedTuple):
+    text: str
+    rank: int | None
+    marked: bool  # torch's excepthook printed it
 
 
 def fails_with_a_worker(argv: Sequence[str], env: Mapping[str, str]) -> bool:
     """Whether the command is a torchrun that exits when any one of its workers fails."""
     text = " ".join(argv)
-    is_torchrun = re.search(r"\btorchrun\b|torch\.distributed\.run\b", text)
-    return bool(is_torchrun) and not re.search(_MAY_OUTLIVE_WORKERS, text) and "PET_MAX_RESTARTS" not in env
+    is_torchrun = re.search(r"\btorchrun\b|torch\.distributed\.(run|launch)\b", text)
+    return bool(is_torchrun) and not re.search(r"[;|&\n]", text) and not may_outlive_workers(argv, env)
+
+
+def may_outlive_workers(argv: Sequence[str], env: Mapping[str, str]) -> bool:
+    return bool(re.search(_MAY_OUTLIVE_WORKERS, " ".join(argv))) or env.get("PET_MAX_RESTARTS", "0") != "0"
 
 
 def is_ending_workers(output: bytes) -> bool:
@@ -40,109 +57,154 @@ def is_ending_workers(output: bytes) -> bool:
     return b" closing signal" in output and bool(re.search(_ENDING_WORKERS, output))
 
 
-def diagnose(output: str, exit_code: int | None, oom_killed: bool) -> Fault | None:
+def diagnose(output: str, exit_code: int | None, oom_killed: bool, project: str = "") -> Fault | None:
     """Find why the command failed. If Spin halted it, `exit_code` is None and `output` is what it printed just before.
 
     `oom_killed` says whether the kernel's OOM killer has recently killed any process.
     """
     if exit_code == 0:
         return None
-    lines = [
-        line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[0-9;]*m", "", output).replace("\r\n", "\n").split("\n")
-    ]
-    worker, worker_code = _failed_worker("\n".join(lines))
-    if worker_code is not None:  # drop torchrun's summary, which blames its own node whatever happened
-        lines = lines[: max(at for at, line in enumerate(lines) if re.search(_FIRST_FAILED_WORKER, line))]
-    lines = [line for line in lines if line.strip() and not re.match(_TORCHRUN_LOG, line)]
-    exceptions = sorted(_exceptions(lines), key=lambda found: found["collateral"])
-    if worker is not None:  # the other workers' lost connections do not explain why this one ended
-        exceptions = [found for found in exceptions if found["worker"] in (None, worker) or not found["collateral"]]
-        lines = [line for line in lines if _marked_rank(line) in (None, worker)]
-    last_lines = [line[:500] for line in lines[-_SHOWN_LINES:]]
-    number = _signal_number(exit_code, worker_code, "\n".join(lines[-3:]))
-
-    if number and number != signal.SIGABRT and (worker_code is None or not exceptions or exceptions[0]["collateral"]):
-        found = _killed(number, oom_killed)
-    elif exceptions:
-        found = exceptions[0]
-    elif number:
-        found = _killed(number, oom_killed)
-        found["collateral"] = bool(re.search(_COLLATERAL, "\n".join(lines[-60:])))  # NCCL's watchdog aborts like this
-    elif worker_code is not None or exit_code is not None:
-        found = fault("exit", "exit", f"exited with code {exit_code if worker_code is None else worker_code}")
-        found["collateral"] = bool(re.search(_COLLATERAL, "\n".join(lines[-3:])))
+    summary, lines = _read(output)
+    if summary.codes:
+        endings = _workers_endings(summary.codes, lines)
     else:
-        return None
-    found["lines"] = found["lines"] or last_lines
-    if found["worker"] in (None, worker) or worker is None:
-        found["worker_exit_code"] = worker_code
-    else:
+        signalled = re.search(_SIGNALLED_TORCHRUN, "\n".join(line.text for line in lines[-3:]))
+        code = -int(signalled[1]) if signalled else as_returncode(exit_code)  # Spin diagnoses before it signals
+        endings = _commands_endings(code or exit_code, lines)
+    found = first_fault([explain(ending, project, oom_killed) for ending in endings])
+    if found and not summary.codes:
+        found["worker_exit_code"] = None
+    elif found and found["worker_exit_code"] is None:
         found["worker_exit_code"] = 1  # this worker raised, though torchrun noticed another one first
-    if found["worker"] is None:
-        found["worker"] = worker
     return found
 
 
-def _failed_worker(output: str) -> tuple[int | None, int | None]:
-    """The rank and exit code of the worker that torchrun saw fail. The rank is None until torchrun's summary."""
+def first_fault(faults: Sequence[Fault | None]) -> Fault | None:
+    """The first fault that is a process's own, or else the first at all."""
+    return min(filter(None, faults), key=lambda found: found["collateral"], default=None)
+
+
+def as_returncode(exit_code: int | None) -> int | None:
+    """Undo a shell's 128+N for a signal."""
+    return 128 - exit_code if exit_code and 128 < exit_code < 128 + signal.NSIG else exit_code
+
+
+def plain_lines(output: str) -> list[str]:
+    """The lines as a terminal would leave them, without colours or blank ones."""
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", output).replace("\r\n", "\n").split("\n")
+    return [line.rpartition("\r")[2] for line in lines if line.rpartition("\r")[2].strip()]
+
+
+def lines_of(rank: int | None, output: str) -> list[str]:
+    """The lines that may be this rank's, without their marks."""
+    return [line.text for line in _read(output)[1] if rank is None or line.rank in (None, rank)]
+
+
+def _read(output: str) -> tuple[_Summary, list[_Line]]:
+    lines = [line[:_LONGEST_READ] for line in plain_lines(output)]
+    summary = _summary("\n".join(lines))
+    if summary.codes:  # drop torchrun's summary, which blames its own node whatever happened
+        lines = lines[: max(at for at, line in enumerate(lines) if re.search(_FIRST_FAILED_WORKER, line))]
+    lines = [line for line in lines if not re.match(_TORCHRUN_LOG, line)]
+    return summary, [line for line in _attribute(lines, summary.first_rank) if line.text.strip()]
+
+
+def _summary(output: str) -> _Summary:
     noticed = re.findall(_FIRST_FAILED_WORKER, output)
     if not noticed:
-        return None, None
-    code, local_rank = noticed[-1]
-    workers = re.findall(_SUMMARISED_WORKER, output)
+        return _Summary({}, None)
+    code, local_rank = map(int, noticed[-1])
+    listed = [tuple(map(int, worker)) for worker in re.findall(_SUMMARISED_WORKER, output)]
+    codes: dict[int | None, int] = {next((rank for rank, local, _ in listed if local == local_rank), None): code or 1}
     # Another worker can die of a lost connection before torchrun looks. Ignore TERM and KILL that torchrun sent.
-    forced = "forcefully exiting" in output
-    for rank, _, other in workers:
-        if int(code) == 1 and int(other) not in (1, -signal.SIGTERM) and not forced:
-            return int(rank), int(other)
-    return next((int(rank) for rank, local, _ in workers if local == local_rank), None), int(code)
+    sent = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGKILL if "forcefully exiting" in output else 0)
+    codes.update({rank: other for rank, _, other in listed if other not in sent})
+    return _Summary(codes, listed[0][0] - listed[0][1] if listed else None)
 
 
-def _signal_number(exit_code: int | None, worker_code: int | None, last_words: str) -> int | None:
-    if worker_code is not None:
-        return -worker_code if worker_code < 0 else None
-    if signalled := re.search(_SIGNALLED_TORCHRUN, last_words):  # not from Spin, which diagnoses before it signals
-        return int(signalled[1])
-    return exit_code - 128 if exit_code and 128 < exit_code < 128 + signal.NSIG else None
-
-
-def _killed(number: int, oom_killed: bool) -> Fault:
-    if number == signal.SIGKILL and oom_killed:
-        return fault("oom", "oom-kill", "killed by the kernel's OOM killer: the node or its cgroup ran out of memory")
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    return fault("signal", "signal", f"killed by {name}")
-
-
-def _marked_rank(line: str) -> int | None:
-    marked = re.match(_WORKER_PREFIX, line)
-    return int(marked[1]) if marked else None
-
-
-def _exceptions(lines: list[str]) -> Iterator[Fault]:
-    """Yield the exception that each worker's output ends with. PyTorch marks a worker's traceback with its rank."""
-    by_worker: dict[int | None, list[str]] = {}
+def _attribute(lines: list[str], first_rank: int | None) -> list[_Line]:
+    """Find each line's rank, from the marks of torch and of `torchrun --tee`."""
+    # `--role rank` makes the two marks alike, but torch never doubles its own or puts text right after it.
+    role_is_rank = any(re.match(r"\[rank\d+\]:(\[rank\d+\]:|[^ \[])", line) for line in lines)
+    local_ranks: list[int | None] = []
+    found: list[_Line] = []
+    speaker = None  # the rank whose message from C++ is going on; only the first line of one is marked
     for line in lines:
-        by_worker.setdefault(_marked_rank(line), []).append(re.sub(f"^{_WORKER_PREFIX}", "", line))
-    for worker, own in by_worker.items():
-        # The line that names an exception is the first one after its frames that is not indented.
-        ends, in_frames = [], False
-        for at, line in enumerate(own):
-            if line.startswith('  File "'):
-                in_frames = True
-            elif in_frames and line[:1].strip():
-                in_frames = False
-                if re.match(r"[\w.]+(:|$)", line) and not re.search(_LAUNCHERS_OWN, line):
-                    ends.append(at)
-        if ends and (worker is not None or len(own) - ends[-1] <= _NEAR_THE_END):
-            yield _exception(own, ends[-1], worker)
+        tee = re.match(_TEE_MARK, line)
+        tee = tee if tee and (tee[1] != "rank" or role_is_rank) else None
+        line = line[tee.end() :] if tee else line
+        mark = re.match(_RANK_MARK, line)
+        text, rank = (line[mark.end() :], int(mark[1])) if mark else (line, None)
+        if tee and rank is not None:
+            first_rank = rank - int(tee[2])
+        if crashes.explains(text):
+            rank = speaker = _speaker(text, found) if rank is None and not tee else rank
+        elif rank is None and speaker is not None and crashes.continues(text):
+            rank = speaker
+        else:
+            speaker = None
+        local_ranks.append(int(tee[2]) if tee else None)
+        found.append(_Line(text, rank, bool(mark and mark[2])))
+    return [
+        line if local is None or first_rank is None else line._replace(rank=first_rank + local)
+        for line, local in zip(found, local_ranks)
+    ]
 
 
-def _exception(lines: list[str], end: int, worker: int | None) -> Fault:
-    starts = [at for at in range(end) if lines[at].startswith("Traceback (most recent call last)")]
-    text = "\n".join(lines[end : end + 6])
-    is_oom = re.search(_CUDA_OOM, text)
-    found = fault("oom" if is_oom else "exit", "cuda-oom" if is_oom else "exception", lines[end][:500])
-    found["worker"] = worker
-    found["lines"] = [line[:500] for line in lines[max(starts[-1] if starts else 0, end - _SHOWN_LINES) : end + 1]]
-    found["collateral"] = not is_oom and bool(re.search(_COLLATERAL, text))
-    return found
+def _speaker(text: str, earlier: list[_Line]) -> int | None:
+    """The rank that NCCL's watchdog names is the one in its group, so prefer the mark of the same words in its log."""
+    named = re.search(r"\[(PG [^\]]{1,80})?Rank (\d{1,9})\]", text)
+    if named is None:
+        return None
+    logged = (line.rank for line in reversed(earlier[-200:]) if line.rank is not None and named[0] in line.text)
+    return next(logged, int(named[2]) if not named[1] or re.match(r"PG (ID )?0 ", named[1]) else None)
+
+
+def _workers_endings(codes: dict[int | None, int], lines: list[_Line]) -> list[Ending]:
+    """Those that torchrun saw fail, and those that printed a traceback but were ended before they could exit."""
+    # Workers that share their output cannot be told apart by an unmarked traceback, as under torch 2.1.
+    unmarked = [line.text for line in lines if line.rank is None]
+    anonymous = [rank for rank, code in codes.items() if code == 1 and not _traceback(rank, lines)]
+    is_unclear = len(anonymous) > 1 and bool(tracebacks.split(unmarked))
+    endings = [Ending(None, 1, unmarked)] if is_unclear else []
+    for rank, code in codes.items():
+        if not (is_unclear and rank in anonymous):
+            endings.append(_ending(rank, as_returncode(code), lines))
+    others = [_ending(rank, None, lines) for rank in _ranks(lines) if rank not in codes]
+    return others + endings if list(codes.items()) == [(None, 1)] else endings + others
+
+
+def _commands_endings(code: int | None, lines: list[_Line]) -> list[Ending]:
+    whole = Ending(None, code, [line.text for line in lines if not line.marked])
+    if code and code < 0 and code != -signal.SIGABRT:
+        return [whole]
+    ranks = _ranks(lines)
+    if code == -signal.SIGABRT:
+        aborted = {line.rank for line in lines if crashes.explains(line.text)}
+        endings = [_ending(rank, code if rank in aborted else None, lines) for rank in ranks]
+    else:
+        endings = [_ending(rank, None, lines) for rank in ranks]
+    shown = [ending for ending in endings if explain(ending, "", False)]
+    return shown or [whole]
+
+
+def _ending(rank: int | None, code: int | None, lines: list[_Line]) -> Ending:
+    marked = _traceback(rank, lines)
+    own = [line.text for line in lines if line.rank == rank or (line.rank is None and (code or marked))]
+    if marked and (code is None or code > 0):
+        return Ending(rank, code, own, traceback=marked)
+    if code is None and any("what():" in line for line in own):
+        code = -signal.SIGABRT
+    return Ending(rank, code, own)
+
+
+def _traceback(rank: int | None, lines: list[_Line]) -> list[str]:
+    """The last traceback that torch's excepthook printed for the rank. Each of its lines is marked, so it is whole."""
+    found = tracebacks.split([line.text for line in lines if line.marked and line.rank == rank])
+    return found[-1] if found and tracebacks.chain(found[-1]) else []
+
+
+def _ranks(lines: list[_Line]) -> list[int]:
+    """In the order in which they first showed trouble."""
+    troubled = (line.rank for line in lines if line.text.startswith('  File "') or crashes.explains(line.text))
+    return [rank for rank in dict.fromkeys(troubled) if rank is not None][:64]
