@@ -38,33 +38,36 @@ def _watch_exceptions() -> None:
     previous = sys.excepthook
 
     def excepthook(kind: Any, error: Any, traceback: Any) -> None:
-        harmlessly(_report_exception)
+        if error is getattr(sys, "last_value", None):  # it is not, if the script calls the hook itself and goes on
+            harmlessly(_report, error)
         previous(kind, error, traceback)
 
     if previous is sys.__excepthook__:  # libraries compare the two, to see whether the user has a hook
-        sys.__excepthook__ = excepthook
+        sys.__excepthook__ = excepthook  # type: ignore[misc]
     sys.excepthook = excepthook
-    atexit.register(harmlessly, _report_exception)
+    atexit.register(harmlessly, _report_at_exit)
 
 
-def _report_exception() -> None:
-    """Python sets `last_value` for an exception that nothing caught, but not when a script calls the hook itself."""
-    global _reported
+def _report_at_exit() -> None:
+    """pytest and consoles set `last_value` too, but only an exception that nothing caught has reached the top."""
     error = getattr(sys, "last_value", None)
-    if error is None or error is _reported or hasattr(sys, "ps1"):
+    if error and error.__traceback__.tb_frame.f_globals["__name__"] in ("__main__", "runpy"):
+        _report(error)
+
+
+def _report(error: Any) -> None:
+    global _reported
+    if error is _reported or hasattr(sys, "ps1"):
         return
     _reported = error
     import traceback
 
-    frames = error.__traceback__
-    if frames and frames.tb_frame.f_back:  # it never reached the top; pytest, for one, sets `last_value` itself
-        return
-    fields = {"traceback": "".join(traceback.format_exception(type(error), error, frames))}
     if type(error).__module__ == "torch.multiprocessing.spawn":  # it stands for the failure of a child
         child = {"child": error.error_pid, "code": getattr(error, "exit_code", None), "traceback": str(error)}
         hook.send("child-failed", child)
     elif type(error).__name__ != "ChildFailedError":
-        hook.send("exception", fields)
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        hook.send("exception", {"traceback": "".join(lines)})
 
 
 def _keep_errors() -> None:

@@ -32,6 +32,7 @@ _SIGNALS = {
     "Floating-point exception": signal.SIGFPE,
 }
 _FATAL = "Fatal Python error: "
+_WARM_START = "/spin_agent/worker/warm/"  # its frames lie below the script's
 _MOST_LINES = 8  # of one explanation
 
 
@@ -83,5 +84,5 @@ def dump(lines: Sequence[str]) -> Dump | None:
         elif line.startswith('  File "'):
             threads[-1].append(line)
     stack = next((thread for thread in threads[1:] if thread[0].startswith("Current")), threads[-1])
-    heading = [f"{lines[starts[-1]]} (most recent call first):"]
-    return Dump(_SIGNALS[lines[starts[-1]][len(_FATAL) :]], heading + stack[1:])
+    frames = itertools.takewhile(lambda frame: _WARM_START not in frame, stack[1:])
+    return Dump(_SIGNALS[lines[starts[-1]][len(_FATAL) :]], [f"{lines[starts[-1]]} (most recent call first):", *frames])
