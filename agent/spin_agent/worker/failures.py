@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 CRASH_FILE = "crash"
+_STANDS_FOR_NULL = "SPIN_NULL_PIPE"  # so that a rank which inherits that pipe makes one of its own
 _LONGEST_HOLD = 3.0
 
 _is_installed = False
@@ -75,10 +76,11 @@ def _keep_errors() -> None:
     status = os.fstat(2)
     if stat.S_ISREG(status.st_mode):
         hook.send("stderr-file", {"path": os.readlink("/proc/self/fd/2"), "start": status.st_size})
-    elif os.path.samestat(status, os.stat(os.devnull)):
+    elif os.path.samestat(status, os.stat(os.devnull)) or os.environ.get(_STANDS_FOR_NULL) == str(status.st_ino):
         reading, writing = os.pipe()
         if hook.send("stderr-pipe", {}, [reading]):
             os.dup2(writing, 2)
+            os.environ[_STANDS_FOR_NULL] = str(os.fstat(2).st_ino)
         os.close(reading)
         os.close(writing)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 
 from spin_agent.shared.rpc import in_background
 from spin_agent.system import terminal
@@ -26,18 +27,29 @@ class PipeTail:
     """Stands in for /dev/null."""
 
     def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
         self._data = bytearray()
-        self._reader = in_background(self._drain, descriptor)
+        self._is_open = True
+        self._lock = threading.Lock()
+        in_background(self._drain)
 
     def read(self) -> bytes:
-        self._reader.join(0.01)  # it ends with the worker, unless a child of that still has the pipe
+        self._take()
         return _whole_lines(bytes(self._data))
 
-    def _drain(self, descriptor: int) -> None:
-        while data := terminal.read(descriptor):
-            self._data += data
-            del self._data[:-_KEPT]
-        os.close(descriptor)
+    def _drain(self) -> None:
+        while self._is_open:
+            terminal.is_readable(self._descriptor, None)
+            self._take()
+        os.close(self._descriptor)
+
+    def _take(self) -> None:
+        with self._lock:
+            if self._is_open and terminal.is_readable(self._descriptor, 0):
+                data = terminal.read(self._descriptor)
+                self._data += data
+                del self._data[:-_KEPT]
+                self._is_open = bool(data)
 
 
 def _whole_lines(data: bytes) -> bytes:
