@@ -11,23 +11,24 @@ The job's nodes are its members. In each attempt a member is a rank, which runs 
 - A later attempt starts only when all of its ranks have joined it, so one that hears of it late starts nothing.
 - The cost of a message does not grow with the job. Only a heartbeat or a change of state looks at every member.
 
-This module is one member's life. See presence.py for who is heard, quorum.py and election.py for the vote, and
-coordinator.py and restarts.py for what is decided.
+This module is one member's life. See presence.py and losses.py for who is heard, coordinator.py and restarts.py for
+what is decided, and quorum.py, election.py and voter.py for the vote.
 """
 
 from __future__ import annotations
 
 import enum
-from typing import Any, Callable, Collection, cast
+from typing import Callable, Collection
 
-from spin_agent.jobs.supervise import election, quorum
-from spin_agent.jobs.supervise.coordinator import Coordinator, waiting
+from spin_agent.jobs.supervise import losses, waits
+from spin_agent.jobs.supervise.coordinator import Coordinator
 from spin_agent.jobs.supervise.memory import Memory, Revival
 from spin_agent.jobs.supervise.outbox import Outbox
 from spin_agent.jobs.supervise.presence import CANDIDATES, Controller
 from spin_agent.jobs.supervise.progress import ProgressWatch
-from spin_agent.jobs.supervise.status import Lack, Plan, Proposal, Status, unpack_plan, unpack_verdict
+from spin_agent.jobs.supervise.status import Lack, Plan, Status, unpack_plan, unpack_verdict
 from spin_agent.jobs.supervise.view import Received, View, beat
+from spin_agent.jobs.supervise.voter import Voter
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, WaitingFor, outcome
 
@@ -37,7 +38,6 @@ _COLLATERAL_PAUSE = 0.5  # seconds; lets the node that caused a failure report i
 _CONNECTING_EACH, _CONNECTING_ALL = 0.5, 60.0  # seconds
 _TORCHRUN_TIMEOUT = 35.0  # torchrun gives the other workers 30 s after one fails, and no setting changes that
 _REVIEW_EACH = 0.0002  # seconds between looks at all members, for each of them; one look for each message would be N²
-_JITTER = 2.0  # seconds by which a deadline may move without being news
 
 
 class Phase(enum.Enum):
@@ -83,7 +83,8 @@ class Consensus:
         self.stop: tuple[HaltReason, float] | None = None
         self.waiting_for: WaitingFor | None = None
         self.runs_on_end = False
-        self._store, self._first_ranks = store, first_plan["ranks"]
+        self._first_ranks = first_plan["ranks"]
+        self._voter = Voter(me, first_plan, store, revival)
         self._incarnation = revival.incarnation if revival else 0
         self._controller = Controller()
         self._outbox = Outbox(self._first_ranks)
@@ -95,19 +96,12 @@ class Consensus:
         self._deadline = None if rules["timeout"] is None else now + rules["timeout"] - elapsed
         self._next_beat = self._next_review = self._last_advance = self._stay_until = now
         self._dismissed = False  # it ends without a verdict of its own
-
-        roll = quorum.first_roll(len(first_plan["ranks"]), first_plan["spares"], (), {})
-        plan = cast(Plan, {**first_plan, "roll": roll, "failures": 0, "repeats": 0})
-        forgot = self._incarnation if revival and revival.lost_record else None
-        blank = Memory(plan=plan, roll=roll, vote=None, forgot=forgot, verdict=None)
-        self._memory = (revival and revival.memory) or blank
-        self._must_store = forgot is not None
         self._begin(now)
         if revival:
             self._resume(revival.outcome, now)
 
     def _begin(self, now: float) -> None:
-        self.plan = plan = self._memory["plan"]
+        self.plan = plan = self._voter.memory["plan"]
         self.verdict: Verdict | None = None
         self.halted_by: HaltReason | None = None  # why this member ended its processes, if it had to
         self.outcome: Outcome | None = None
@@ -121,20 +115,19 @@ class Consensus:
         self._halt_at: float | None = None
         self._spared_until = now
         self._missed: tuple[str, str] | None = None
-        self._abstains = False
         self._has_news = True
         self._enter(Phase.WAITING if self.me in view.ranks else Phase.STANDBY)
 
     def _resume(self, result: Outcome, now: float) -> None:
         """Take up an attempt in which an earlier supervisor may have run the command."""
         view = self._view
-        view.roll = self._memory["roll"]
+        view.roll = self._voter.memory["roll"]
         if self.phase is Phase.WAITING:
             self.outcome = result
             self._enter(Phase.ENDED)
-            if self._memory["vote"] or not (self.rules["keep_going"] or verdict.succeeded(result)):
+            if self._voter.memory["vote"] or not (self.rules["keep_going"] or verdict.succeeded(result)):
                 view.halt_for("failure", now)
-        self.verdict = self._memory["verdict"]
+        self.verdict = self._voter.memory["verdict"]
         view.is_settled = self.verdict is not None
 
     @property
@@ -243,13 +236,9 @@ class Consensus:
         return False
 
     def _move_on(self, plan: Plan, now: float) -> None:
-        forgot = self._memory["forgot"]
-        if forgot is not None and quorum.is_admitted(plan["roll"], self.me, forgot):
-            forgot = None
-        self._memory = Memory(plan=plan, roll=plan["roll"], vote=None, forgot=forgot, verdict=None)
-        self._store(self._memory)  # if that fails, a later supervisor is told the plan again
+        self._voter.move_on(plan)
         self._begin(now)
-        if forgot is not None:
+        if self._voter.memory["forgot"]:
             self._resume(verdict.lost("it lost its record of the job"), now)
 
     def _record(self, status: Status, now: float) -> None:
@@ -316,66 +305,32 @@ class Consensus:
         """Look at all the members."""
         view, self._has_news = self._view, False
         self._notice_losses(now)
-        self._keep_roll()
+        self._voter.keep_roll(view)
         wait = self._coordinate(now) if view.presence.coordinator == self.me else self._obey(now)
         if view is not self._view:
             wait = None  # the next attempt has begun
         if self.phase in _IDLE and (self._dismissed or (self.verdict and not self._awaits_on_end())):
             self._enter(Phase.OVER)
-            if self.runs_on_end or self._memory["verdict"]:  # it stays for absent members, or they would run it again
+            if (
+                self.runs_on_end or self._voter.memory["verdict"]
+            ):  # it stays for absent members, or they would run it again
                 self._stay_until = now + self.rules["silence_limit"] + self.rules["rejoin_within"]
-        self._wait_for(wait or self._own_wait(now))
+        wait = None if self.phase is Phase.OVER else wait or self._own_wait(now)
+        self.waiting_for = waits.steadied(wait, self.waiting_for)
 
     def _notice_losses(self, now: float) -> None:
-        view, presence = self._view, self._view.presence
-        if view.halt or self.me not in view.ranks:
-            return  # a spare's own outage must not end a healthy attempt
-        if len(view.ranks) == 1:
-            if view.may_replace and view.seems_cut_off() and self._controller.is_overdue(now):
-                self._missed = (self.me, "it lost touch with its spares and the controller")
-        elif not self.rules["keep_going"] or not self._may_start:
-            suspects = sorted({*presence.absent, *presence.refused}, key=view.positions.__getitem__)
-            if lost := [member for member in suspects if view.is_needed(member) and view.is_lost(member, now)]:
-                is_alone = len(presence.absent) > 1 and not any(presence.silent_since(float("inf")))
-                self._missed = (
-                    (self.me, "it lost touch with all the other nodes")
-                    if is_alone
-                    else (lost[0], self._coordinator.silence(lost[0], now))
-                )
-        if self._missed:
-            view.halt_for("failure", now)
-
-    def _keep_roll(self) -> None:
-        view, memory = self._view, self._memory
-        if self.me == view.order[0] and self.plan["spares"] and not view.halt and self._have_all_stored(view.roll):
-            roll = quorum.next_roll(view.roll, self.plan, view.presence.absent, view.forgetful())
-            if roll and self._remember(roll=roll):
-                view.roll = roll
-        is_admitted = memory["forgot"] is not None and quorum.is_admitted(view.roll, self.me, memory["forgot"])
-        if self._must_store or is_admitted or view.roll != self._memory["roll"]:
-            self._must_store = not self._remember(roll=view.roll, forgot=None if is_admitted else memory["forgot"])
-
-    def _have_all_stored(self, roll: quorum.Roll) -> bool:
-        statuses = map(self._view.status_of, self.plan["ranks"][1:])
-        is_stored_here = self._memory["roll"] == roll and self._memory["forgot"] is None
-        return is_stored_here and all(one and (one["roll"] or self.plan["roll"]) == roll for one in statuses)
-
-    def _remember(self, **changes: Any) -> bool:
-        memory = cast(Memory, {**self._memory, **changes})
-        if is_stored := self._store(memory):
-            self._memory = memory
-        return is_stored
-
-    def _vote(self, proposal: Proposal, now: float) -> None:
-        self._view.halt_for("failure", now)  # which also ends all changes to the roll
-        vote = election.answer(self._memory["vote"], proposal)
-        self._abstains = vote != self._memory["vote"] and not self._remember(vote=vote)
+        view = self._view
+        runs_on_alone = self.rules["keep_going"] and self._may_start
+        if self.me in view.ranks and not (view.halt or runs_on_alone):  # a spare's own outage must not end an attempt
+            self._missed = losses.fatal(view, now)
+            if self._missed:
+                view.halt_for("failure", now)
 
     def _obey(self, now: float) -> WaitingFor | None:
         view, coordinator = self._view, self._view.presence.coordinator
-        if coordinator is None and self.phase is Phase.ENDED:  # no candidate is left to decide anything
+        if coordinator is None and self.phase in _IDLE:  # no candidate is left to decide anything
             has_hope = self.plan["attempt"] < self.rules["restarts"] and now < self._coordinator.deadline()
-            self._dismissed |= bool(view.halt or self.stop) and (view.is_settled or bool(self.stop) or not has_hope)
+            self._dismissed |= bool(self.stop or view.is_settled or (self.phase is Phase.ENDED and not has_hope))
         if coordinator not in view.reports:
             return None
         status, at = view.reports[coordinator]
@@ -383,9 +338,8 @@ class Consensus:
         if status["decider"] in view.offers and self.verdict != view.offers[status["decider"]]:
             self.verdict = view.offers[status["decider"]]
         if status["proposal"] and self.phase in _IDLE and not self.verdict:
-            self._vote(status["proposal"], now)
-        wait = status["waiting_for"]
-        return wait and {**wait, "until": None if wait["until"] is None else at + wait["until"]}
+            self._voter.vote(status["proposal"], view, now)
+        return waits.shifted(status["waiting_for"], at)
 
     def _coordinate(self, now: float) -> WaitingFor | None:
         view, presence, coordinator = self._view, self._view.presence, self._coordinator
@@ -402,14 +356,14 @@ class Consensus:
                 self._move_on(unpack_plan(decision.plan, self.plan["attempt"] + 1, self._first_ranks), now)
                 return None
             if coordinator.election.proposal and not self.verdict:
-                self._vote(coordinator.election.proposal, now)
+                self._voter.vote(coordinator.election.proposal, view, now)
             view.reports[self.me] = Received(self._status(now), now)
             if not self.verdict and Outbox.gist(view.reports[self.me].status) == Outbox.gist(before):
                 return decision.waiting_for
         if self.verdict and self.phase in _IDLE and self._awaits_on_end():
             if not coordinator.may_run_on_end(self.verdict["decider"], now):
-                return waiting("nodes", presence.absent, coordinator.deadline()) if presence.absent else None
-            self._remember(verdict=self.verdict)  # with a full disk, running it twice is better than never
+                return waits.waiting("nodes", presence.absent, coordinator.deadline()) if presence.absent else None
+            self._voter.remember(verdict=self.verdict)  # with a full disk, running it twice is better than never
             self.runs_on_end = view.is_settled = True
         return None
 
@@ -417,30 +371,19 @@ class Consensus:
         return bool(self.rules["on_end"]) and not self._view.is_settled
 
     def _own_wait(self, now: float) -> WaitingFor | None:
-        view, absent = self._view, self._view.presence.absent
-        silent = [one for one in absent if view.is_needed(one) and not view.is_lost(one, now)]
-        if silent and not (view.halt or self.stop):
-            return waiting("nodes", silent, min(absent[member] for member in silent) + view.limit)
+        if not (self.halt or self.stop) and (wait := waits.for_silent_ranks(self._view, now)):
+            return wait
         if self.lacks:
-            return waiting(self.lacks, [self.me], None)
+            return waits.waiting(self.lacks, [self.me], None)
         if self.phase is Phase.WAITING and now < self._start_at:
-            return waiting("back-off", [], self._start_at)
+            return waits.waiting("back-off", [], self._start_at)
         return None
-
-    def _wait_for(self, wait: WaitingFor | None) -> None:
-        old = self.waiting_for
-        if self.phase is Phase.OVER:
-            wait = None
-        if wait and old and wait["until"] and old["until"] and abs(wait["until"] - old["until"]) < _JITTER:
-            wait = {**wait, "until": old["until"]}
-        self.waiting_for = wait
 
     def _is_paused(self) -> bool:
         return self.paused or (self._progress.is_paused and self._view.presence.coordinator == self.me)
 
     def _status(self, now: float) -> Status:
-        memory, is_coordinator = self._memory, self._view.presence.coordinator == self.me
-        wait = self.waiting_for if is_coordinator else None
+        memory, is_coordinator = self._voter.memory, self._view.presence.coordinator == self.me
         is_running = self.phase is Phase.RUNNING
         return Status(
             sender=self.me,
@@ -465,8 +408,8 @@ class Consensus:
             roll=memory["roll"] if memory["roll"]["epoch"] else None,
             proposal=self._coordinator.election.proposal if is_coordinator else None,
             vote=memory["vote"],
-            abstains=self._abstains,
-            waiting_for=wait and {**wait, "until": None if wait["until"] is None else round(wait["until"] - now, 1)},
+            abstains=self._voter.abstains,
+            waiting_for=waits.shifted(self.waiting_for, -now) if is_coordinator else None,
             decider=self.verdict["decider"] if self.verdict else None,
             over=self.phase is Phase.OVER,
             plan=None,

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import collections
-from typing import Iterable, Literal, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
-from spin_agent.jobs.supervise import quorum, restarts
+from spin_agent.jobs.supervise import losses, quorum, restarts
 from spin_agent.jobs.supervise.election import Election
 from spin_agent.jobs.supervise.status import PackedPlan, Plan, pack_plan
 from spin_agent.jobs.supervise.view import View
+from spin_agent.jobs.supervise.waits import waiting
 from spin_agent.shared import verdict
-from spin_agent.shared.jobs import Cause, HaltReason, Outcome, Verdict, WaitingFor
-from spin_agent.shared.verdict import Evidence
-
-_MOST_NAMED = 16  # every member is told what the job waits for, so the list must not grow with the job
+from spin_agent.shared.jobs import Cause, HaltReason, Verdict, WaitingFor
 
 
 class Decision(NamedTuple):
@@ -22,12 +19,6 @@ class Decision(NamedTuple):
     verdict: Verdict | None = None
     plan: PackedPlan | None = None
     waiting_for: WaitingFor | None = None
-
-
-def waiting(
-    what: Literal["nodes", "secrets", "gpus", "takeover", "back-off"], nodes: Iterable[str], until: float | None
-) -> WaitingFor:
-    return WaitingFor(what=what, nodes=list(nodes)[:_MOST_NAMED], until=until)
 
 
 class Coordinator:
@@ -43,7 +34,7 @@ class Coordinator:
                 member in absent and (view.halt or stop or view.is_lost(member, now))
             ):
                 return Decision()
-        reached = self._judge(now)
+        reached = losses.judge(view, now)
         if view.offers:
             return Decision(verdict=verdict.best([*view.offers.values(), reached]))
         if view.me not in view.ranks and not (stop or self._has_the_last_word(now)):
@@ -82,44 +73,6 @@ class Coordinator:
         if not unexplained or view.controller.misses(unexplained, view.plan["attempt"], now):
             return True
         return now >= self.deadline() and self._may_give_up(now)
-
-    # The verdict.
-
-    def _judge(self, now: float) -> Verdict:
-        view = self._view
-        witnesses = len(view.presence.present) + 1
-        # Ranks that lost each other, and are in touch again, have nothing to show but whom each of them missed.
-        missed = [one.status["missed"] for one in view.reports.values() if one.status["missed"]]
-        counts = collections.Counter(member for member, _ in missed)
-        blame = dict(sorted(missed, key=lambda one: (-counts[one[0]], -view.positions[one[0]]))[:1])
-        evidence = [self._evidence(member, blame.get(member), witnesses, now) for member in view.plan["ranks"]]
-        reached = verdict.judge(view.rules, evidence, view.plan["attempt"], witnesses, view.me)
-        return {**reached, "not_restarted": None}
-
-    def _evidence(self, member: str, blame: str | None, witnesses: int, now: float) -> Evidence:
-        view, absent = self._view, self._view.presence.absent
-        status = view.status_of(member)
-        if status and (result := status["outcome"]):
-            when = view.reports[member].time - status["age"]
-            if _has_own_fault(result) or (verdict.succeeded(result) and not (view.halt and view.is_needed(member))):
-                return Evidence(member, when, result)
-            if member not in absent:
-                return Evidence(
-                    member, when, verdict.lost(blame) if blame and not view.ranks & absent.keys() else result
-                )
-        message = self.silence(member, now)
-        if 2 * witnesses <= len(view.order) and member not in view.presence.refused:
-            message += f" ({view.me} is in no majority, and may be the one that was cut off)"
-        return Evidence(member, absent[member], verdict.lost(message))
-
-    def silence(self, member: str, now: float) -> str:
-        view = self._view
-        if member in view.presence.refused:
-            return "its supervisor is gone: it was killed, or the node restarted"
-        seconds = view.limit if view.is_lost(member, now) else view.rules["lost_after"]
-        return f"it did not answer {view.me} for {seconds:g} s"
-
-    # The next attempt.
 
     def _restart(self, reached: Verdict, cause: Cause, so_far: restarts.Streak, now: float) -> Decision:
         view, presence = self._view, self._view.presence
@@ -205,10 +158,6 @@ class Coordinator:
     def _lasted(self, now: float) -> float | None:
         view = self._view
         return None if view.started_at is None else (view.halted_at or now) - view.started_at
-
-
-def _has_own_fault(result: Outcome) -> bool:
-    return result["fault"] is not None and not result["fault"]["collateral"]
 
 
 def _listed(names: Sequence[str]) -> str:
