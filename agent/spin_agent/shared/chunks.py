@@ -70,14 +70,19 @@ def batches(sizes: Iterable[tuple[str, int]], limit: int = PACK_SIZE) -> Iterato
 def pack(chunks: Sequence[bytes], deflate: bool = True) -> bytes:
     body = b"".join(chunks)
     deflate = deflate and _compresses(body)
-    sizes = struct.pack(f">{len(chunks)}I", *map(len, chunks))
+    sizes = _sizes(len(chunks)).pack(*map(len, chunks))
     return b"".join([_HEADER.pack(deflate, len(chunks)), sizes, zlib.compress(body, _LEVEL) if deflate else body])
+
+
+def _sizes(count: int) -> struct.Struct:
+    """struct's functions would cache each format, and a cached object can keep a megabyte from being freed."""
+    return struct.Struct(f">{count}I")
 
 
 def unpack(data: bytes) -> list[memoryview]:
     try:
         deflated, count = _HEADER.unpack_from(data)
-        sizes = struct.unpack_from(f">{count}I", data, _HEADER.size)
+        sizes = _sizes(count).unpack_from(data, _HEADER.size)
         if sum(sizes) > MAX_PACK or max(sizes, default=0) > CHUNK_SIZE:
             raise ValueError("it is too large")
         body = memoryview(data)[_HEADER.size + 4 * count :]
