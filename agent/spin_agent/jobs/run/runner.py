@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import time
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from spin_agent.jobs.folder import JobFolder, first_plan
 from spin_agent.jobs.output.log import LogWriter
@@ -15,9 +15,13 @@ from spin_agent.jobs.run.attempt import Attempt
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import AttemptPlan, NodeParams, Outcome, Spec, Stack, Verdict, fault, outcome
+from spin_agent.shared.jobs import AttemptPlan, HaltReason, NodeParams, Outcome, Spec, Stack, Verdict, fault, outcome
+from spin_agent.shared.saves import Saves
 from spin_agent.system import processes, terminal
 from spin_agent.system.shell import bash_or_sh
+
+if TYPE_CHECKING:
+    from spin_agent.jobs.checkpoints.service import Checkpoints
 
 _ON_END_TIMEOUT = 60.0
 _FOR_OTHERS_STACKS = 1.5  # seconds for slower nodes to read stacks; ending our workers would unblock theirs
@@ -35,6 +39,7 @@ class Runner:
         spec: Spec,
         params: NodeParams,
         folder: JobFolder,
+        workspace: str,
         cwd: str,
         stacks_file: str,
         pipe: tuple[int, int],
@@ -46,10 +51,21 @@ class Runner:
         self._pipe, self._troubles = pipe, troubles
         records.write_atomically(stacks_file, b"", durable=False)
         self._is_prepared = False
+        self.checkpoints: Checkpoints | None = None
+        if spec["checkpoints"]:
+            from spin_agent.jobs.checkpoints import service  # here, so that other jobs start sooner
+
+            self.checkpoints = service.Checkpoints(spec, params["name"], workspace, cwd, self.marker, troubles)
 
     def prepare(self) -> None:
         """Do now whatever could fail at the start, so that the job starts on all nodes or on none."""
         self._build(first_plan(self._spec))
+        if self.checkpoints:
+            self.checkpoints.check_paths()
+
+    @property
+    def saves(self) -> Saves | None:
+        return self.checkpoints.notices.summary if self.checkpoints else None
 
     @property
     def warnings(self) -> list[str]:
@@ -74,18 +90,28 @@ class Runner:
                 with self._troubles.noting("its workers' stacks could not be read"):
                     halted["stacks"] = self.stacks()
                 time.sleep(_FOR_OTHERS_STACKS)
+            if self.checkpoints:
+                self.checkpoints.terminating()
         else:
             report(*attempt.own_outcome(self._spec["grace"]))
-        self._close(attempt, plan["attempt"], grace)
+        was_killed = self._close(attempt, plan["attempt"], grace)
+        if self.checkpoints:
+            self.checkpoints.ended(succeeded=attempt.exit_code == 0 and not halted, was_killed=was_killed)
         if halted:
             halted["exit_code"] = attempt.exit_code
             report(halted, halted_at)
 
+    def gather_saves(self, plan: AttemptPlan, verdict: Verdict | None) -> None:
+        """Give every node the job's last save. All members must call this."""
+        if self.checkpoints and (lines := self.checkpoints.gather(plan, verdict)):
+            attempt = self._reopen(plan["attempt"])
+            for line in lines:
+                attempt.say(line)
+            self._close(attempt, plan["attempt"], lambda: 0.0)
+
     def run_on_end(self, script: str, verdict: Verdict) -> None:
         cause = verdict["cause"]
-        attempt = self.open(verdict["attempt"])
-        with contextlib.suppress(OSError):  # only the layout of the log depends on it
-            attempt.log.end_line()  # the job may have left a progress bar
+        attempt = self._reopen(verdict["attempt"])
         try:
             if not self._is_prepared:
                 self.prepare()
@@ -110,6 +136,12 @@ class Runner:
             self._params["name"], processes.find(self.marker, os.getpid()), self._stacks_file, self._cwd
         )
 
+    def _reopen(self, number: int) -> Attempt:
+        attempt = self.open(number)
+        with contextlib.suppress(OSError):  # only the layout of the log depends on it
+            attempt.log.end_line()  # the job may have left a progress bar
+        return attempt
+
     def _build(self, plan: AttemptPlan) -> None:
         self._command = environment.build(self._spec, self._params, plan, self._cwd, self.marker, self._stacks_file)
         self._is_prepared = True
@@ -119,7 +151,10 @@ class Runner:
             if after := plan["after"]:
                 attempt.say(f"attempt {plan['attempt']} begins; the last ended on {after['node']}: {after['message']}")
                 self._build(plan)
-            attempt.start(self._command)
+            if failure := self._restore(attempt, plan):
+                return failure
+            if not attempt.wait(0):  # it may have been halted meanwhile
+                attempt.start(self._command)
         except Exception as error:
             message = f"{self._spec['command'][0]} did not start: {explain(_of_exec(error, self._command.program))}"
             attempt.say(message)
@@ -128,10 +163,29 @@ class Runner:
             )
         return None
 
-    def _close(self, attempt: Attempt, number: int, grace: Callable[[], float]) -> None:
+    def _restore(self, attempt: Attempt, plan: AttemptPlan) -> Outcome | None:
+        def halted() -> HaltReason | None:
+            attempt.last_output = time.monotonic()  # a long restore is not a stall
+            return attempt.wait(0)
+
+        try:
+            if self.checkpoints:
+                self.checkpoints.notices.write_to(attempt.say)
+                self.checkpoints.restore(plan, halted)
+        except Exception as error:
+            message = f"the checkpoints could not be restored: {explain(error)}"
+            attempt.say(message)
+            return outcome(125, None, fault("setup", "checkpoints", message))
+        return None
+
+    def _close(self, attempt: Attempt, number: int, grace: Callable[[], float]) -> bool:
+        """Return whether some process outlasted the grace period."""
+        if self.checkpoints:
+            self.checkpoints.notices.write_to(None)
         began = time.monotonic()
         attempt.end(lambda: began + grace())
         self.log_sizes[str(number)] = attempt.log.size
+        return time.monotonic() >= began + grace()
 
 
 def _is_missing(error: Exception, program: str) -> bool:

@@ -106,7 +106,7 @@ class Supervisor:
             params["login"] = {**login, "limits": {**raise_descriptor_limit(len(members)), **login["limits"]}}
         self._folder.create(spec)
         self._runner = Runner(
-            spec, params, self._folder, cwd, f"{self._socket_path}.stacks", self._pipe, self._troubles
+            spec, params, self._folder, workspace, cwd, f"{self._socket_path}.stacks", self._pipe, self._troubles
         )
         self._runner.prepare()
         in_background(self._do_work)  # start now, since the job may later use up the node's threads
@@ -115,6 +115,10 @@ class Supervisor:
             self._heartbeats = Heartbeats(
                 credentials, spec["id"], self._me, members, ports, spec["loopback"], self._troubles
             )
+            if checkpoints := self._runner.checkpoints:
+                heartbeats = self._heartbeats
+                checkpoints.connect(credentials, lambda: {**heartbeats.contacts, self._me: heartbeats.contact})
+                heartbeats.on_call = checkpoints.answer
 
     def _contact(self) -> dict[str, Any]:
         return {"contact": self._heartbeats.contact if self._heartbeats else None, "warnings": self._runner.warnings}
@@ -131,6 +135,8 @@ class Supervisor:
             self._state["lost"] = sorted({*self._state["lost"], *lost})
             self._consensus.request_stop(reason, self._spec["grace"] if grace is None else grace)
 
+        if self._runner.checkpoints:
+            self._runner.checkpoints.interrupt()
         self._hand_over(stop)
 
     def _hand_over(self, work: Callable[[], object]) -> None:
@@ -235,7 +241,7 @@ class Supervisor:
         ended_early = consensus.phase is Phase.ENDED and consensus.outcome is not state["outcome"]
         restarted = self._spec["linked"] and consensus.plan["attempt"] != state["plan"]["attempt"]
         troubled = not set(state["troubles"]).issuperset(self._troubles.all())
-        return ended_early or restarted or troubled
+        return ended_early or restarted or troubled or self._runner.saves != state["saves"]
 
     def _store(self, memory: Memory) -> bool:
         state: Any = {**self._state, "memory": memory}
@@ -251,7 +257,7 @@ class Supervisor:
             state["plan"] = consensus.plan
         state["outcome"], state["verdict"] = consensus.outcome, consensus.verdict
         state["outcome_time"] = time.time() - (time.monotonic() - consensus.outcome_time)
-        state["log_sizes"] = dict(self._runner.log_sizes)
+        state["log_sizes"], state["saves"] = dict(self._runner.log_sizes), self._runner.saves
         state["over"], state["ended"] = over, time.time() if over else None
         state["troubles"] += [trouble for trouble in self._troubles.all() if trouble not in state["troubles"]]
         return self._folder.try_to_save(state)
@@ -275,6 +281,7 @@ class Supervisor:
 
     def _conclude(self) -> None:
         verdict, members, script = self._consensus.verdict, self._spec["members"], self._spec["on_end"]
+        self._runner.gather_saves(self._consensus.plan, verdict)
         # If the nodes are not linked, each decides for itself, so only the first runs on_end.
         if script and verdict and self._consensus.runs_on_end and (self._spec["linked"] or self._me == members[0]):
             with self._troubles.noting("on_end did not run to its end"):

@@ -1,0 +1,173 @@
+"""Calls between the supervisors of one job. They arrive on the heartbeats' port, which hands them over.
+
+Most requests can take minutes, so they run as *tasks*: the caller asks again every few seconds. It thus notices a dead
+node, and can give up. A task that nobody asks about is cancelled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import threading
+import time
+from typing import Any, Callable, Dict, Iterable, Mapping, TypeVar
+
+from spin_agent.links import peers
+from spin_agent.shared import rpc
+from spin_agent.shared.errors import AgentError
+from spin_agent.shared.frames import Frame
+from spin_agent.shared.jobs import Contact
+
+UNREACHABLE, CANCELLED = "unreachable", "cancelled"
+_POLL = 1.0
+_ABANDONED = 30.0
+_STALL = 20.0  # seconds in which a connection carries nothing
+_IDLE_LIMIT = 600.0
+
+Check = Callable[[], object]  # called now and then during long work, which it ends by raising
+Reply = Dict[str, Any]
+Item = TypeVar("Item")
+
+
+def cancelled() -> AgentError:
+    return AgentError("it was cancelled", code=CANCELLED)
+
+
+class _Task:
+    def __init__(self) -> None:
+        self.asked_at = time.monotonic()
+        self.done = threading.Event()
+        self.result: Reply = {}
+        self.error: Exception | None = None
+
+    def run(self, work: Callable[[Check], Reply | None]) -> None:
+        try:
+            self.result = work(self.check) or {}
+        except Exception as error:
+            self.error = error
+        self.done.set()
+
+    def check(self) -> None:
+        if time.monotonic() > self.asked_at + _ABANDONED:
+            raise cancelled()
+
+
+class Calls:
+    def __init__(self, me: str) -> None:
+        self.me = me
+        self.credentials: peers.Credentials | None = None
+        self.contacts: Callable[[], Mapping[str, Contact]] = dict
+        self.quick: dict[str, Callable[..., Any]] = {"task": self._serve_task}
+        self.slow: dict[str, Callable[..., Reply | None]] = {}  # each also takes `check`
+        self._told: dict[str, Contact] = {}  # a member that never coordinates knows only those that might
+        self._tasks: dict[str, _Task] = {}
+
+    def learn(self, contacts: Mapping[str, Contact]) -> None:
+        self._told.update(contacts)
+
+    def contacts_of(self, members: Iterable[str]) -> dict[str, Contact]:
+        known = self.contacts()
+        return {member: known[member] for member in members if member in known}
+
+    def ask(self, member: str, op: str, **args: Any) -> Reply:
+        """Make a quick call. An error's cause starts with the member's name."""
+        try:
+            if member == self.me:  # through JSON, so that a handler sees the same types from every caller
+                request = rpc.request(0, op, json.loads(json.dumps(args)))
+                return dict(json.loads(json.dumps(rpc.result_of(rpc.answer(self.quick, request)).header)))
+            contact = self._told.get(member) or self.contacts().get(member)
+            if contact is None or self.credentials is None:
+                raise ConnectionError
+            return peers.call(self.credentials, contact, _STALL, op, **args)
+        except OSError:
+            self._told.pop(member, None)
+            raise AgentError(f"{member} does not answer {self.me}", code=UNREACHABLE) from None
+        except AgentError as error:
+            raise AgentError(f"{member}: {error.cause}", error.next_step, error.code) from None
+
+    def run(self, member: str, name: str, check: Check, **args: Any) -> Reply:
+        """Run a task on a member, and wait for its result."""
+        task = os.urandom(8).hex()
+        check()
+        reply = self.ask(member, "task", task=task, name=name, arguments=args)
+        while "result" not in reply:
+            check()
+            reply = self.ask(member, "task", task=task, name=name, arguments=None)
+        return dict(reply["result"])
+
+    def run_each(
+        self, members: Iterable[str], name: str, check: Check, arguments: Callable[[str], Mapping[str, Any]]
+    ) -> tuple[dict[str, Reply], dict[str, AgentError]]:
+        """Run a task on several members at once. Return the results and the errors, in the order of the members."""
+        members = list(members)
+        results: dict[str, Reply | AgentError] = {}
+
+        def run(member: str) -> None:
+            try:
+                results[member] = self.run(member, name, check, **arguments(member))
+            except AgentError as error:
+                results[member] = error
+
+        in_parallel(members, run, threads=len(members))
+        check()
+        ordered = [(member, results[member]) for member in members]
+        return (
+            {member: result for member, result in ordered if not isinstance(result, AgentError)},
+            {member: result for member, result in ordered if isinstance(result, AgentError)},
+        )
+
+    def serve(self, sock: socket.socket, first: Frame) -> None:
+        with contextlib.closing(rpc.Channel(sock)) as channel, contextlib.suppress(OSError):
+            sock.settimeout(_IDLE_LIMIT)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # the heartbeats' limit is too short for a full link
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * _ABANDONED))
+            channel.send(rpc.answer(self.quick, first))
+            rpc.serve_in_order(channel, self.quick)
+
+    def _serve_task(self, task: str, name: str, arguments: Mapping[str, Any] | None) -> Reply:
+        if task not in self._tasks:
+            if arguments is None:
+                raise AgentError("its supervisor has restarted", code=UNREACHABLE)
+            for other, old in list(self._tasks.items()):
+                if old.done.is_set() and time.monotonic() > old.asked_at + _ABANDONED:
+                    self._tasks.pop(other, None)
+            self._tasks[task] = _Task()
+            rpc.in_background(self._tasks[task].run, functools.partial(self.slow[name], **arguments))
+        found = self._tasks[task]
+        found.asked_at = time.monotonic()
+        if not found.done.wait(_POLL):
+            return {}
+        self._tasks.pop(task, None)
+        if found.error:
+            raise found.error
+        return {"result": found.result}
+
+
+def in_parallel(items: Iterable[Item], work: Callable[[Item], object], threads: int) -> None:
+    """Work through the items on this thread and some more. After an error no more are begun, and it is raised."""
+    left = list(items)[::-1]
+    errors: list[Exception] = []
+
+    def drain() -> None:
+        while not errors:
+            try:
+                item = left.pop()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except Exception as error:
+                errors.append(error)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # the job has used up the node's threads
+        for _ in range(min(threads, len(left)) - 1):
+            helpers.append(rpc.in_background(drain))
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,60 @@
+"""Fetching chunks from the members that have them."""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, Iterable, Mapping, Sequence
+
+from spin_agent.jobs.checkpoints.calls import Calls, Check, in_parallel
+from spin_agent.jobs.checkpoints.generation import File
+from spin_agent.shared import chunks
+from spin_agent.shared.errors import AgentError
+
+MISSING = "missing"
+_BATCH = 2 << 20
+_THREADS = 3
+
+
+def fetch(
+    calls: Calls,
+    files: Iterable[tuple[str, File]],
+    sources_of: Callable[[File], Sequence[str]],
+    is_wanted: Callable[[str], bool],
+    deliver: Callable[[str, memoryview], object],
+    check: Check,
+) -> None:
+    """Ask each file's sources in turn. A chunk is wanted until it has been delivered, and has been found right."""
+    by_sources: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
+    paths: dict[str, str] = {}
+    for path, file in files:
+        if wanted := {name: size for name, _, size in file.entry.chunks() if name not in paths and is_wanted(name)}:
+            by_sources[tuple(sources_of(file))].update(wanted)
+            paths.update(dict.fromkeys(wanted, path))
+    failed: dict[str, AgentError] = {}
+
+    def fetch_batch(work: tuple[Sequence[str], list[str]]) -> None:
+        sources, names = work
+        for source in sources:
+            check()
+            if source != calls.me and source not in failed:
+                try:
+                    reply = calls.ask(source, "chunks", names=names)
+                except AgentError as error:
+                    failed[source] = error
+                    continue
+                for name, data in zip(reply["names"], chunks.unpack(reply["payload"])):
+                    if name in names:
+                        deliver(name, data)
+                if not (names := [name for name in names if is_wanted(name)]):
+                    return
+        raise _missing(paths[names[0]], {source: failed[source] for source in sources if source in failed})
+
+    batches = (
+        (sources, batch) for sources, sizes in by_sources.items() for batch in chunks.batches(sizes.items(), _BATCH)
+    )
+    in_parallel(batches, fetch_batch, _THREADS)
+
+
+def _missing(path: str, failed: Mapping[str, AgentError]) -> AgentError:
+    why = f" ({next(iter(failed.values())).cause})" if failed else ""
+    return AgentError(f"no node that answers has {path}{why}", code=MISSING)

@@ -1,0 +1,201 @@
+"""One rank's account of the script's writes. It is told what happens to files, and does no I/O itself.
+
+A file is closed when its writer has finished, but also when that raises an exception or dies. So a closed file stays
+*suspect* for a time if it looks torn, or if a process died just then and nothing shows that it is whole. The time runs
+only while the job does: a file that is suspect when the job fails is not part of any save.
+
+A *log* is a file that grows or stays open. It is copied as it is, and never holds up a save.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, NamedTuple
+
+from spin_agent.jobs.checkpoints import names
+from spin_agent.jobs.checkpoints.formats import Content
+from spin_agent.jobs.checkpoints.judge import Activity, Ending
+
+# Seconds for which a file is suspect.
+_SHRUNK = 5.0  # an exception would have ended the job by then
+_CLOSED_BY_DEATH = 45.0  # torchrun takes up to 30 s to end after a worker has died
+_BROKEN = 600.0
+_RENAMED_WITHIN = 2.0  # a file that is gone this soon had a temporary name
+_HELD_OPEN, _IDLE = 5.0, 60.0
+_BLOCK = 4096
+
+
+class _Open(NamedTuple):
+    since: float
+    counts: dict[str, int] | None  # the counts when it was first found to be held open
+
+
+class Writes:
+    def __init__(self, series_of: Callable[[str], str]) -> None:
+        self.logs: set[str] = set()
+        self.open: dict[str, _Open] = {}
+        self.changes = self.log_changes = 0
+        self.terminated_at = float("inf")
+        self._series_of = series_of
+        self._counts: dict[str, int] = {}
+        self._times_written: dict[str, int] = {}  # by path
+        self._most_written: dict[str, int] = {}  # by series
+        self._members: collections.defaultdict[str, set[str]] = collections.defaultdict(set)  # each series' files
+        self._contents: dict[str, Content] = {}  # when last finished, by path and by series
+        self._suspects: dict[str, tuple[str, float]] = {}  # by series: the path, and until when
+        self._began: dict[str, float] = {}
+        self._finished_at: dict[str, float] = {}
+        self.ending: Ending | None = None
+
+    def activity(self) -> Activity:
+        unfinished = next(iter(self.open), None) or next((path for path, _ in self._suspects.values()), None)
+        return Activity(
+            changes=self.changes,
+            log_changes=self.log_changes,
+            unfinished=unfinished,
+            writes=dict(self._counts),
+            ending=self.ending,
+        )
+
+    def earlier(self, path: str) -> Content | None:
+        return self._contents.get(path)
+
+    def found(self, path: str, size: int, is_log: bool) -> None:
+        """Note a file that was there before the attempt."""
+        if is_log:
+            self.logs.add(path)
+        else:
+            self._members[self._series_of(path)].add(path)
+            self._contents[path] = self._contents[self._series_of(path)] = Content(size, None, b"", False)
+
+    def modified(self, path: str, now: float) -> None:
+        if path in self.logs:
+            self.log_changes += 1
+        elif path not in self.open:
+            self.changes += 1
+            self.open[path], self._began[path] = _Open(now, None), now
+            self._counts.setdefault(self._series_of(path), 0)
+
+    def closed(self, path: str, now: float) -> None:
+        """Count a finished write. `examine` must follow, though one call will do for several writes."""
+        if self.open.pop(path, None) is None:
+            return
+        series = self._series_of(path)
+        self.changes += 1
+        self._members[series].add(path)
+        self._finished_at[path] = now
+        times = self._times_written[path] = self._times_written.get(path, 0) + 1
+        # Several files of one series that are all overwritten, such as w0.pt and w1.pt, are one more save.
+        if times == 1 or times > self._most_written.get(series, 1):
+            self._counts[series] = self._counts.get(series, 0) + 1
+            self._most_written[series] = max(times, self._most_written.get(series, 1))
+
+    def examine(
+        self, path: str, content: Content, has_grown: bool, is_trusted: bool, by_death: bool, now: float
+    ) -> None:
+        """Judge a closed file. `is_trusted` if it was renamed into place, which a script does only when it is whole."""
+        series, own = self._series_of(path), self._contents.get(path)
+        if path in self.logs:
+            # A file that was rewritten, or was only slow to be written, is no log after all.
+            is_rewritten = own and own.size and not has_grown and content != own
+            if not (is_rewritten or content.is_whole) or (names.is_log(path) and not is_rewritten):
+                self._contents[path] = content
+                return
+            self.logs.remove(path)
+            self.modified(path, now)
+            self.closed(path, now)
+        elif has_grown and own and (own.is_text or names.is_log(path)) and not is_trusted:
+            self._contents[path] = content
+            self._make_log(path)
+            return
+        earlier = own or self._contents.get(series)
+        self._contents[path] = self._contents[series] = content
+        if self._suspects.get(series, (path,))[0] == path or not by_death:
+            self._suspects.pop(series, None)
+        by_death = by_death and self._began.get(path, now) < self.terminated_at
+        if not is_trusted and (seconds := _suspicion(path, content, earlier, own is not None, by_death)):
+            self._suspects[series] = (path, now + seconds)
+
+    def held_open(self, path: str, content: Content, is_appending: bool, idle: float, now: float) -> None:
+        """Decide whether a file that stays open is a log, or a save that is still being written."""
+        since, counts = self.open[path]
+        self.open[path] = _Open(since, counts := dict(self._counts) if counts is None else counts)
+        series = self._series_of(path)
+        if content.is_whole is not None or (series in self._contents and not is_appending):
+            return
+        # Only a save that is at least as large counts, since a small status file may be rewritten all the time.
+        saves_since = [
+            count - counts.get(name, 0)
+            for name, count in self._counts.items()
+            if name in self._contents and self._contents[name].size >= content.size
+        ]
+        is_passed = max(saves_since, default=0) >= (1 if idle >= _IDLE else 2)
+        is_named = names.is_log(path) or is_appending
+        if is_named or (now - since >= _HELD_OPEN and (content.is_text or is_passed)):
+            self._make_log(path)
+
+    def removed(self, path: str, now: float) -> None:
+        series = self._series_of(path)
+        if path in self.logs:
+            self.log_changes += 1
+        else:
+            self.changes += 1
+        members = self._members[series]
+        was_last = members == {path}
+        is_recent = path in self.open or now - self._finished_at.get(path, -_RENAMED_WITHIN) < _RENAMED_WITHIN
+        self._forget(path)
+        self._contents.pop(path, None)
+        if not members and is_recent and self._counts.get(series, 0) <= 1:
+            self._forget_series(series)
+        elif was_last:  # the script may delete its only save before it writes the next
+            self._suspects[series] = (path, now + _SHRUNK)
+
+    def pass_time(self, now: float) -> None:
+        for series in [series for series, (_, until) in self._suspects.items() if until <= now]:
+            del self._suspects[series]
+            self.changes += 1
+
+    def end(self, succeeded: bool, was_killed: bool, now: float) -> None:
+        """Note that no process is left. `was_killed` if some outlasted their grace period."""
+        has_saved = any(began >= self.terminated_at for began in self._began.values())
+        self.ending = "well" if succeeded else "saving" if has_saved and not was_killed else "badly"
+        if succeeded:
+            self._suspects.clear()
+
+    def _make_log(self, path: str) -> None:
+        self._forget(path)
+        self.logs.add(path)
+        self.changes += 1
+        if not self._members[self._series_of(path)]:
+            self._forget_series(self._series_of(path), but=path)
+
+    def _forget(self, path: str) -> None:
+        series = self._series_of(path)
+        self._members[series].discard(path)
+        self.logs.discard(path)
+        for by_path in (self.open, self._times_written, self._began, self._finished_at):
+            by_path.pop(path, None)
+        if self._suspects.get(series, ("",))[0] == path:
+            del self._suspects[series]
+
+    def _forget_series(self, series: str, but: str | None = None) -> None:
+        for by_series in (self._counts, self._most_written, self._members):
+            by_series.pop(series, None)
+        if series != but:
+            self._contents.pop(series, None)
+
+
+def _suspicion(path: str, content: Content, earlier: Content | None, in_place: bool, by_death: bool) -> float:
+    if content.is_whole is False and (earlier is None or earlier.is_whole is not False):
+        return _BROKEN
+    if content.is_whole and path.endswith(".json"):
+        return 0.0
+    # A zip file can be torn and still valid: torch.save ends it properly when an exception passes through.
+    share = content.size / earlier.size if earlier and earlier.size else 1.0
+    if by_death and not names.is_log(path):
+        is_alike = earlier is not None and content.size <= 1.01 * earlier.size + 16
+        if is_alike and earlier and in_place and content.size > _BLOCK and content.tail == earlier.tail:
+            is_alike = False  # it may have been overwritten, without truncation, only in part
+        if share < 0.99 or not (content.is_whole or is_alike):
+            return _CLOSED_BY_DEATH
+    return _SHRUNK if share < 0.9 else 0.0
