@@ -17,6 +17,7 @@ from spin.reporter import Reporter
 if TYPE_CHECKING:
     from spin.config import SetConfig
     from spin.doctor.findings import DoctorResult
+    from spin.jobs.breakpoints import Breakpoint, Debugger
     from spin.jobs.catalog import JobList
     from spin.jobs.clean import CleanResult
     from spin.jobs.info import JobInfo
@@ -41,9 +42,11 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "Breakpoint",
     "Checkup",
     "CleanResult",
     "Conflict",
+    "Debugger",
     "DoctorResult",
     "ExecResult",
     "Forwarding",
@@ -73,7 +76,9 @@ __all__ = [
     "init",
 ]
 _LAZY = {
+    "Breakpoint": "jobs.breakpoints",
     "CleanResult": "jobs.clean",
+    "Debugger": "jobs.breakpoints",
     "DoctorResult": "doctor.findings",
     "ExecResult": "nodes.execute",
     "Forwarding": "nodes.forward",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from spin.doctor.findings import DoctorResult
+    from spin.jobs.breakpoints import Debugger
     from spin.jobs.catalog import JobList
     from spin.jobs.clean import CleanResult
     from spin.jobs.info import JobInfo
@@ -272,6 +273,10 @@ class SyncSet:
     def stacks(self, job: str | None = None) -> Stacks:
         """Show where each of a job's Python workers is."""
         return self.job(job).stacks()
+
+    def attach(self, job: str | None = None, *, rank: int | None = None) -> Debugger:
+        """Open the pdb of a rank that is paused at `breakpoint()`."""
+        return self.job(job).attach(rank)
 
     # Nodes.
 

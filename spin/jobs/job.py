@@ -23,6 +23,7 @@ from spin_agent.shared.operations import jobs
 from spin_agent.shared.verdict import group_stacks
 
 if TYPE_CHECKING:
+    from spin.jobs.breakpoints import Breakpoint, Debugger
     from spin.jobs.terminal import Terminal
     from spin.sync.pull import PullResult
 
@@ -162,6 +163,18 @@ class Job:
             answers.all()
         stacks = [stack for answer in answers.values.values() for stack in answer["stacks"]]
         return Stacks(group_stacks(stacks), [node.name for node in answers.errors])
+
+    def breakpoints(self) -> list[Breakpoint]:
+        """Where its ranks are paused at `breakpoint()`."""
+        from spin.jobs import breakpoints
+
+        return breakpoints.find(self._context, self.id, self._nodes)
+
+    def attach(self, rank: int | None = None) -> Debugger:
+        """The pdb of a paused rank; by default, of the only one."""
+        from spin.jobs import breakpoints
+
+        return breakpoints.attach(self._context, self.id, self._nodes, rank)
 
     def pull(
         self,
