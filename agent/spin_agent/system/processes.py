@@ -70,6 +70,18 @@ def find(marker: str, ancestor: int | None = None) -> list[Process]:
         for child in children.pop(unvisited.pop(), []):
             found[child.pid] = child
             unvisited.append(child.pid)
+    return _without_stand_ins(found)
+
+
+def _without_stand_ins(found: dict[int, Process]) -> list[Process]:
+    """Put each warm worker in its stand-in's place (see worker/warm). That and its reaper end when the worker does."""
+    for pid in list(found):
+        pids = found[pid].variable("SPIN_FORKED") if pid in found else None
+        if pids and pids.endswith(f" {pid}"):
+            stand_in, reaper, _ = map(int, pids.split())
+            found.pop(reaper, None)
+            if stand_in in found:
+                found[pid] = found[pid]._replace(parent=found.pop(stand_in).parent)
     return list(found.values())
 
 
