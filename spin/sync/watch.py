@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ _SETTLE_MS = 10  # an editor's save is several events
 _TICK_MS = 250
 _RETRY_PAUSE = 3.0
 _RULE_FILES = (".spinignore", ".gitignore", ".git")
+_SCRATCH_FILE = re.compile(r".*\.sw.|.*~|\.#.*|#.*#|4913")  # vim and Emacs write these while one types
 
 
 def watch(
@@ -32,7 +34,7 @@ def watch(
     failure, retry_at = None, 0.0
     while not (stop and stop.is_set()):
         folders = set(pusher.tree.folders)
-        for tick, changed in enumerate(_ticks(pusher, folders, stop)):
+        for tick, changed in enumerate(ticks(pusher, folders, stop, count_scratch_files=True)):
             # The first tick looks for what changed before these folders were watched.
             if not (changed or tick == 0 or (failure and time.monotonic() > retry_at)):
                 continue
@@ -50,7 +52,9 @@ def watch(
                 break
 
 
-def _ticks(pusher: Pusher, folders: set[str], stop: threading.Event | None) -> Iterator[bool]:
+def ticks(
+    pusher: Pusher, folders: set[str], stop: threading.Event | None, count_scratch_files: bool = False
+) -> Iterator[bool]:
     """Yield, a few times a second, whether anything that matters has changed.
 
     It ends when a folder is removed, since one made in its place is not watched.
@@ -72,6 +76,8 @@ def _ticks(pusher: Pusher, folders: set[str], stop: threading.Event | None) -> I
             ignore_permission_denied=True,
         ):
             touched = {os.path.relpath(path, root) for _, path in changes}
+            if not count_scratch_files:
+                touched = {path for path in touched if not _SCRATCH_FILE.fullmatch(os.path.basename(path))}
             if any(how == watchfiles.Change.deleted and os.path.relpath(at, root) in folders for how, at in changes):
                 yield True
                 return
