@@ -26,7 +26,7 @@ from spin_agent.jobs.submit.barrier import Barrier, Board, CalledOff, unstarted
 from spin_agent.jobs.submit.gpu_queue import GpuQueue, QueueEntry
 from spin_agent.jobs.supervise import control
 from spin_agent.jobs.supervise.claims import Claim
-from spin_agent.jobs.supervise.consensus import CANDIDATES
+from spin_agent.jobs.supervise.presence import CANDIDATES
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault
