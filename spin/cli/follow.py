@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from spin.cli import terminal
-from spin.cli.report import announce_end, print_blocks
+from spin.cli.job_output import folded_on_a_terminal, print_lines
+from spin.cli.report import announce_end
 from spin.core.parallel import each
 from spin.errors import SpinError
 from spin_agent.shared.rpc import in_background
@@ -26,7 +27,9 @@ class _Detached(Exception):
     pass
 
 
-def follow(set_name: str, jobs: Sequence[Job], announce: Callable[[Job], None], interactive: bool) -> int:
+def follow(
+    set_name: str, jobs: Sequence[Job], announce: Callable[[Job], None], interactive: bool, show_ranks: bool = False
+) -> int:
     interrupter = _Interrupter(jobs)
     signal.signal(signal.SIGINT, interrupter)
     for job in jobs:
@@ -37,7 +40,8 @@ def follow(set_name: str, jobs: Sequence[Job], announce: Callable[[Job], None], 
 
             attach(jobs[0].terminal(), on_escape=interrupter.escalate)
         else:
-            print_blocks(jobs[0].log_blocks(follow=True) if len(jobs) == 1 else _interleaved(jobs))
+            outputs = {job: folded_on_a_terminal(set_name, job, job.log_blocks(follow=True)) for job in jobs}
+            print_lines(outputs[jobs[0]] if len(jobs) == 1 else _interleaved(outputs), show_ranks)
     except (_Detached, BrokenPipeError) as reason:
         for job in jobs:
             terminal.say(f"job {job.id} goes on; `spinctl logs {set_name} {job.id} --follow` returns to it")
@@ -46,7 +50,7 @@ def follow(set_name: str, jobs: Sequence[Job], announce: Callable[[Job], None], 
     return next(filter(None, codes), 0)  # needs come first, so this is the cause and not an effect
 
 
-def _interleaved(jobs: Sequence[Job]) -> Iterator[LogBlock]:
+def _interleaved(outputs: dict[Job, Iterable[LogBlock]]) -> Iterator[LogBlock]:
     """The output of several tasks as it comes, each line behind its task's name."""
     import queue
 
@@ -55,15 +59,15 @@ def _interleaved(jobs: Sequence[Job]) -> Iterator[LogBlock]:
     def read(job: Job) -> None:
         label = f"[{job.task}] ".encode()
         try:
-            for block in job.log_blocks(follow=True):
+            for block in outputs[job]:
                 arrivals.put(block._replace(data=label + block.data[:-1].replace(b"\n", b"\n" + label) + b"\n"))
         except Exception as error:
             arrivals.put(error)
         arrivals.put(None)
 
-    for job in jobs:
+    for job in outputs:
         in_background(read, job)
-    for _ in jobs:
+    for _ in outputs:
         while item := arrivals.get():
             if isinstance(item, Exception):
                 raise item

@@ -25,16 +25,16 @@ def harmless(lines: bytes) -> bytes:
 
 
 class Prefixer:
-    """Puts each line behind `[node name] `."""
+    """Puts each line behind `[node name] `, or `[node name rank 3] `."""
 
     def __init__(self, colour: bool) -> None:
         self._colour = colour
-        self._prefixes: dict[str, bytes] = {}
+        self._colours: dict[str, int] = {}
 
-    def __call__(self, name: str, lines: bytes) -> bytes:
-        if name not in self._prefixes:
-            colour = _COLOURS[len(self._prefixes) % len(_COLOURS)]
-            self._prefixes[name] = (f"\x1b[0;{colour}m[{name}]\x1b[0m " if self._colour else f"[{name}] ").encode()
-        prefix, lines = self._prefixes[name], harmless(lines).removesuffix(b"\n")
+    def __call__(self, name: str, lines: bytes, rank: int | None = None) -> bytes:
+        label = f"[{name}]" if rank is None else f"[{name} rank {rank}]"
+        colour = self._colours.setdefault(name, _COLOURS[len(self._colours) % len(_COLOURS)])
+        prefix = (f"\x1b[0;{colour}m{label}\x1b[0m " if self._colour else f"{label} ").encode()
+        lines = harmless(lines).removesuffix(b"\n")
         reset = b"\x1b[0m" if self._colour and b"\x1b" in lines else b""
         return b"".join([prefix, lines.replace(b"\n", b"\n" + prefix), reset, b"\n"])

@@ -1,4 +1,4 @@
-"""Cutting one node's output into lines, as a terminal would end up showing them. No I/O, no clock."""
+"""Cutting one stream of output into lines, as a terminal would end up showing them. No I/O, no clock."""
 
 from __future__ import annotations
 
@@ -50,6 +50,22 @@ class LineCutter:
 
     def _state(self) -> bytes:
         return _last_state(bytes(self._pending))
+
+
+class VerbatimCutter(LineCutter):
+    """Keeps every byte, and only holds back an unfinished line, so that another stream's lines cannot land in it."""
+
+    def feed(self, data: bytes, now: float) -> bytes:
+        self._pending += data
+        end = len(self._pending) if len(self._pending) > _LONGEST_LINE else 0
+        if b"\n" in data:
+            end = self._pending.rfind(b"\n") + 1
+        whole = bytes(self._pending[:end])
+        del self._pending[:end]
+        return whole
+
+    def has_news(self) -> bool:
+        return False
 
 
 def _last_state(line: bytes) -> bytes:

@@ -16,13 +16,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from spin.config import Node, fold_names
-from spin.errors import Refused, SpinError, combine
-from spin.jobs.lines import LineCutter
+from spin.errors import Refused, SpinError, UsageError, combine
+from spin.jobs import rank_ranges
+from spin.jobs.lines import LineCutter, VerbatimCutter
 from spin.jobs.wait import JobWaiter
 from spin.reporter import human_size
 from spin.transport.connections import retry_pause
 from spin.transport.context import Context
-from spin_agent.shared.operations.jobs import Cursor, Output, read_log, seek_log
+from spin_agent.shared.operations.jobs import SHARED, Cursor, Output, read_log, seek_log
 from spin_agent.shared.rpc import in_background
 
 _POLL, _PREVIEW_POLL = 5.0, 0.1
@@ -34,12 +35,24 @@ class LogBlock(NamedTuple):
     time: float  # by this machine's clock
     data: bytes  # whole lines; or, if raw, any bytes
     preview: bool = False  # an unfinished line, such as a progress bar; it comes again when it is whole
+    rank: int | None = None
 
 
-class LogLine(NamedTuple):
+class _LineFields(NamedTuple):
     node: str
     time: float
     text: str
+
+
+class LogLine(_LineFields):
+    """It unpacks to (node, time, text). `rank` is the global rank that printed it, or None, as for a launcher."""
+
+    rank: int | None = None
+
+    def __new__(cls, node: str, time: float, text: str, rank: int | None = None) -> LogLine:
+        line = super().__new__(cls, node, time, text)
+        line.rank = rank
+        return line
 
 
 class LogQuery(NamedTuple):
@@ -49,10 +62,13 @@ class LogQuery(NamedTuple):
     raw: bool
     linger: float = 0.0  # how long a node's first answer may wait for the job to end
     typing: bool = False  # whether someone at a keyboard is waiting for the echo
+    ranks: list[list[int]] | None = None  # [first, last] ranges
 
 
 def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: JobWaiter | None) -> Iterator[LogBlock]:
-    merge = _Merge(len(nodes), math.inf if following is None else time.monotonic() + query.linger + _FIRST_ANSWER)
+    # A job that has only just started has no earlier output that could be out of order.
+    first_answers_due = math.inf if following is None else 0.0 if query.linger else time.monotonic() + _FIRST_ANSWER
+    merge = _Merge(len(nodes), first_answers_due)
     readers = [_Reader(context, node, query, following, merge, number) for number, node in enumerate(nodes)]
     try:
         while (ready := merge.take()) is not None:
@@ -60,7 +76,7 @@ def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: 
             if not ready and following and (lost := following.given_up()) and merge.is_waiting_only_for(nodes, lost):
                 break
         cut_short = [reader for number, reader in enumerate(readers) if reader.error or number in merge.unfinished]
-        yield from (block for reader in cut_short for block in reader.finish_line())
+        yield from (block for reader in cut_short for block in reader.finish_lines())
     finally:
         merge.close()
     if cut_short and following is None:
@@ -69,6 +85,20 @@ def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: 
         names = fold_names(reader.node.name for reader in cut_short)
         why = next((f": {reader.error.cause}" for reader in cut_short if isinstance(reader.error, Refused)), "")
         context.reporter.warn(f"{names}: the last of its output could not be read{why}")
+    elif query.ranks:
+        _check_ranks(query.job, query.ranks, nodes, set().union(*(reader.ranks for reader in readers)))
+
+
+def _check_ranks(job: str, chosen: list[list[int]], nodes: Sequence[Node], known: set[int]) -> None:
+    """Silence must not pass for the output of a rank that is not there."""
+    if not any(first <= rank <= last for first, last in chosen for rank in known):
+        where = fold_names(node.name for node in nodes)
+        next_step = (
+            f"Choose among ranks {rank_ranges.spell(rank_ranges.parse(known) or [])}."
+            if known
+            else "Leave out --rank. Only a Python that has started with Spin's hook, and prints to the log, has one."
+        )
+        raise UsageError(f"job {job} has no log of rank {rank_ranges.spell(chosen)} on {where}", next_step)
 
 
 def matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:
@@ -78,11 +108,12 @@ def matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[L
             yield block._replace(data=b"\n".join(kept) + b"\n")
 
 
-def last_lines(blocks: Iterator[LogBlock], count: int) -> Iterator[LogBlock]:
-    """Each node's last lines, in order of time."""
-    kept: dict[str, collections.deque[LogBlock]] = collections.defaultdict(lambda: collections.deque(maxlen=count))
+def last_lines(blocks: Iterator[LogBlock], count: int, by_rank: bool = False) -> Iterator[LogBlock]:
+    """Each node's or rank's last lines, in order of time."""
+    kept: dict[object, collections.deque[LogBlock]] = collections.defaultdict(lambda: collections.deque(maxlen=count))
     for block in blocks:
-        kept[block.node].extend(block._replace(data=line + b"\n") for line in block.data.split(b"\n")[-count - 1 : -1])
+        last = block.data.split(b"\n")[-count - 1 : -1]
+        kept[block.rank if by_rank else block.node].extend(block._replace(data=line + b"\n") for line in last)
     yield from sorted((line for lines in kept.values() for line in lines), key=lambda line: line.time)
 
 
@@ -162,18 +193,21 @@ class _Reader:
     ) -> None:
         self.node = node
         self.error: SpinError | None = None  # while the node does not answer
+        self.ranks: set[int] = set()  # those that the node has a log of
         self._context, self._query, self._following = context, query, following
         self._merge, self._number = merge, number
-        self._cursor = Cursor(attempt=0, offset=0) if query.tail is None and query.since is None else None
-        self._cutter = LineCutter()
+        self._cursor = Cursor(attempt=0, offsets={}) if query.tail is None and query.since is None else None
+        self._cutters: dict[int, LineCutter] = {}  # by stream, with the one that wrote last at the end
+        self._shared_rank: int | None = None
         self._time = 0.0
         self._linger = query.linger
         self._is_behind = True
         in_background(self._run)
 
-    def finish_line(self) -> list[LogBlock]:
-        rest = self._cutter.finish()
-        return [LogBlock(self.node.name, self._time, rest)] if rest else []
+    def finish_lines(self) -> list[LogBlock]:
+        return [
+            self._block(stream, rest) for stream, cutter in list(self._cutters.items()) if (rest := cutter.finish())
+        ]
 
     def _run(self) -> None:
         pause = 0.25
@@ -195,44 +229,58 @@ class _Reader:
         connections, query = self._context.connections, self._query
         if self._cursor is None:
             since = None if query.since is None else query.since + connections.link(self.node).clock_offset
-            self._cursor = connections.call(self.node, seek_log(job=query.job, tail=query.tail, since=since))
-        cursor = self._cursor
-        wait = _PREVIEW_POLL if self._cutter.has_news() else _POLL
+            seek = seek_log(job=query.job, tail=query.tail, since=since, ranks=query.ranks)
+            self._cursor = connections.call(self.node, seek)
+        wait = _PREVIEW_POLL if any(cutter.has_news() for cutter in self._cutters.values()) else _POLL
         if self._is_behind or self.error or not self._following:
             wait = 0.0
-        request = read_log(job=query.job, cursor=cursor, wait=wait, linger=self._linger, typing=query.typing)
+        request = read_log(
+            job=query.job, cursor=self._cursor, ranks=query.ranks, wait=wait, linger=self._linger, typing=query.typing
+        )
         output = connections.call(self.node, request)
         clock = connections.link(self.node).clock_offset  # after the reply, so that no request waits for the greeting
-        self._cursor = Cursor(attempt=output["attempt"], offset=output["offset"] + len(output["payload"]))
+        self._cursor, self._shared_rank = output["next"], output["shared_rank"]
         self._linger, self._is_behind, self.error = 0.0, output["more"], None
+        self.ranks.update(output["ranks"], [] if self._shared_rank is None else [self._shared_rank])
         if output["final"] and self._following:
             self._following.heard(self.node, output["final"])
 
-        has_restarted = output["attempt"] != cursor["attempt"]
-        blocks = self.finish_line() if has_restarted else self._gap(output["offset"] - cursor["offset"])
-        blocks += self._cut(output, clock)
+        blocks = self._cut(output, clock)
         done = bool(output["final"]) or not (self._following or output["more"])
-        if done:
-            blocks += self.finish_line()
-        elif not output["more"] and (preview := self._cutter.preview(time.monotonic())):
-            blocks.append(LogBlock(self.node.name, self._time, preview, preview=True))
+        if done or self._cursor["attempt"] != output["attempt"]:
+            blocks += self.finish_lines()
+        elif not output["more"]:
+            now = time.monotonic()
+            previews = {stream: cutter.preview(now) for stream, cutter in self._cutters.items()}
+            blocks += [self._block(stream, text, preview=True) for stream, text in previews.items() if text]
         self._merge.put(self._number, blocks, behind=output["more"], done=done)
 
     def _cut(self, output: Output, clock: float) -> list[LogBlock]:
-        data, marks = output["payload"], output["times"] or [(0, self._time + clock)]
-        starts = [0, *(offset - output["offset"] for offset, _ in marks[1:])]
-        blocks, now = [], time.monotonic()
-        for start, end, (_, at) in zip(starts, [*starts[1:], len(data)], marks, strict=True):
-            self._time = at - clock
-            if piece := data[start:end] if self._query.raw else self._cutter.feed(data[start:end], now):
-                blocks.append(LogBlock(self.node.name, self._time, piece))
+        is_uncut = self._query.raw and (rank_ranges.is_one(self._query.ranks) or not output["ranks"])
+        blocks, start, now = [], 0, time.monotonic()
+        for stream, at, size in output["spans"]:
+            self._time = at - clock if at else self._time
+            if size < 0:
+                blocks += self._gap(stream, -size)
+                continue
+            data, start = output["payload"][start : start + size], start + size
+            if lines := data if is_uncut else self._cutter(stream).feed(data, now):
+                blocks.append(self._block(stream, lines))
         return blocks
 
-    def _gap(self, size: int) -> list[LogBlock]:
-        if not size:
-            return []
+    def _cutter(self, stream: int) -> LineCutter:
+        cutter = self._cutters.pop(stream, None) or (VerbatimCutter() if self._query.raw else LineCutter())
+        self._cutters[stream] = cutter
+        return cutter
+
+    def _gap(self, stream: int, size: int) -> list[LogBlock]:
         text = f"{human_size(size)} of output was dropped here: the log passed `log_limit:`, or the disk was full"
+        lines = self._cutter(stream).finish()
         if self._query.raw:
             self._context.reporter.warn(f"{self.node.name}: {text}")
-            return []
-        return [*self.finish_line(), LogBlock(self.node.name, self._time, f"spin: {text}\n".encode())]
+        else:
+            lines += f"spin: {text}\n".encode()
+        return [self._block(stream, lines)] if lines else []
+
+    def _block(self, stream: int, data: bytes, preview: bool = False) -> LogBlock:
+        return LogBlock(self.node.name, self._time, data, preview, self._shared_rank if stream == SHARED else stream)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from spin.jobs.info import JobInfo
 from spin.monitor.numbers import Collector, Series
 from spin.transport.connections import Connections
 from spin.transport.context import Context
-from spin_agent.shared.operations.jobs import Cursor, read_log, seek_log
+from spin_agent.shared.operations.jobs import Cursor, Output, read_log, seek_log
 
 _LONGEST_LINE = 1 << 16
 _LINE = re.compile(rb"[^\r\n]*[\r\n]")  # each state of a progress bar counts
@@ -63,7 +62,7 @@ class _NodeLog:
         self.numbers = Collector(tail)
         self._connections, self._node, self._job, self._tail = connections, node, job, tail
         self._cursor: Cursor | None = None
-        self._unfinished = b""
+        self._unfinished: dict[int, bytes] = {}  # by stream
         self._began: float | None = None
         self._now = 0.0
         self._over = False
@@ -75,24 +74,32 @@ class _NodeLog:
         more = not self._over
         while more:
             output = self._connections.call(self._node, read_log(job=self._job, cursor=cursor))
-            attempt, offset, data = output["attempt"], output["offset"], output["payload"]
-            if cursor != Cursor(attempt=attempt, offset=offset):  # a line that was cut may hold half a number
-                self._unfinished = b""
-            if attempt != cursor["attempt"]:
-                self.numbers.restart()
-            cursor = self._cursor = Cursor(attempt=attempt, offset=offset + len(data))
+            self._feed_spans(output)
+            cursor = self._cursor = output["next"]
             more, self._over = output["more"], output["final"] is not None
-            self._feed(data + b"\n" if self._over else data, offset, output["times"])
+            if self._over:
+                for stream in list(self._unfinished):
+                    self._feed(stream, b"\n")
+            elif cursor["attempt"] != output["attempt"]:
+                self._unfinished.clear()
+                self.numbers.restart()
 
-    def _feed(self, data: bytes, offset: int, marks: list[tuple[int, float]]) -> None:
-        offset -= len(self._unfinished)
-        data = self._unfinished + data
+    def _feed_spans(self, output: Output) -> None:
+        start = 0
+        for stream, at, size in output["spans"]:
+            if size < 0:  # a line that was cut may hold half a number
+                self._unfinished.pop(stream, None)
+                continue
+            if at:
+                self._began = self._began or at
+                self._now = at - self._began
+            self._feed(stream, output["payload"][start : start + size])
+            start += size
+
+    def _feed(self, stream: int, data: bytes) -> None:
+        data = self._unfinished.get(stream, b"") + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._unfinished = data[end:][-_LONGEST_LINE:]
-        if self._began is None and marks:
-            self._began = marks[0][1]
+        self._unfinished[stream] = data[end:][-_LONGEST_LINE:]
         for line in _LINE.finditer(data, 0, end):
             if b"=" in line[0]:
-                if at := bisect.bisect_left(marks, offset + line.end(), key=lambda mark: mark[0]):
-                    self._now = marks[at - 1][1] - (self._began or 0.0)
                 self.numbers.feed(line[0][:_LONGEST_LINE].decode(errors="replace"), round(self._now, 3))

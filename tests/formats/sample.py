@@ -22,6 +22,7 @@ _FILES = {
     "text.txt": "the quick brown fox jumps over the lazy dog\n" * 20,
     "work.sh": 'echo "step=1 loss=2.5 on $SPIN_NODE_NAME"; echo "result of $SPIN_NODE_NAME" >result\n',
     "crash.sh": 'echo "attempt $SPIN_ATTEMPT"; exit 7\n',
+    "ranks.sh": "echo launching; for rank in 0 1; do RANK=$rank python3 -c \"print('rank $rank')\"; done\n",
     "data/set": "copied\n",
     ".spinignore": "/data\n/model.pt\n",
     "spin.yaml": "project: sample\nsetup: echo ran >>setups\n",
@@ -57,6 +58,8 @@ def _use(world):
     world.spin("run", "--all", "--name", "plain", "--", "sh", "work.sh")
     world.spin("run", "--all", "--name", "isolated", "--isolate", "-e", "A=b", "--", "sh", "work.sh")
     world.spin("run", "--name", "crashed", "--restarts", "1", "--", "sh", "crash.sh", code=7)
+    world.spin("run", "--name", "ranked", "--", "sh", "ranks.sh")
+    world.spin("run", "--name", "lone", "--nodes", "1", "--", "python3", "-c", "print('alone')")
     world.program([*TRAIN, "--steps=3"])
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import time
-from typing import Iterator
+from typing import Callable, Iterator
 
 from spin_agent.jobs import lifelines
 from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, all_folders, running_in
-from spin_agent.jobs.output import log
+from spin_agent.jobs.output.reading import LogReader
 from spin_agent.jobs.supervise import control
 from spin_agent.links.session import Session
 from spin_agent.shared.errors import AgentError
@@ -17,7 +19,8 @@ from spin_agent.shared.operations import jobs
 from spin_agent.shared.operations.jobs import Cursor, Listing, Output
 from spin_agent.shared.rpc import Handlers
 
-_READ_LIMIT = 2 << 20
+_LINGER_STEPS = 8
+_LONGEST_UNREAD = 1.0  # seconds; files do not show a supervisor's death, nor a state that could not be stored
 _FASTEST_POLL, _SLOWEST_POLL, _SLOWEST_POLL_FOR_TYPING = 0.004, 0.1, 0.015
 
 
@@ -77,39 +80,55 @@ class JobService:
     def _await_end(self, job: str, wait: float) -> State:
         # The supervisor's exit cuts a pause short. Only a queued job, or another agent's, needs quick polls.
         pauses = self._pauses(job, wait, _SLOWEST_POLL if lifelines.exit_of(job) else _FASTEST_POLL, _SLOWEST_POLL)
-        while not (state := self._state(job))["over"] and next(pauses, False):
-            pass
+        for _ in self._changes(job, pauses, list):
+            if (state := self._state(job))["over"]:
+                break
         return state
 
-    def _seek_log(self, job: str, tail: int | None, since: float | None) -> Cursor:
-        folder = JobFolder.of(self._node_paths, job)
-        attempts = folder.attempts()
-        cursors = [(0, 0)]
-        if tail is not None:
-            for number in reversed(attempts):
-                offset, tail = (
-                    log.back_by_lines(folder.attempt(number), tail) if tail else (log.end(folder.attempt(number)), 0)
-                )
-                if not tail:
-                    cursors.append((number, offset))
-                    break
-        if since is not None and attempts:
-            starts = ((number, log.offset_at(folder.attempt(number), since)) for number in attempts)
-            last = (attempts[-1], log.end(folder.attempt(attempts[-1])))
-            cursors.append(next(((number, offset) for number, offset in starts if offset is not None), last))
-        attempt, offset = max(cursors)
-        return Cursor(attempt=attempt, offset=offset)
+    def _linger(self, job: str, limit: float) -> None:
+        """Wait for a short job's end, so that one reply tells all. Output of one that runs on waits a step at most."""
+        reader = LogReader(JobFolder.of(self._node_paths, job), None)
+        for _ in range(_LINGER_STEPS):
+            state = self._await_end(job, limit / _LINGER_STEPS)
+            if state["over"] or (state["outcome"] is None and reader.has_output(0)):
+                return
+
+    def _seek_log(
+        self, job: str, tail: int | None, since: float | None, ranks: list[list[int]] | None = None
+    ) -> Cursor:
+        return LogReader(JobFolder.of(self._node_paths, job), ranks).seek(tail, since)
 
     def _read_log(
-        self, job: str, cursor: Cursor, wait: float = 0.0, linger: float = 0.0, typing: bool = False
+        self,
+        job: str,
+        cursor: Cursor,
+        ranks: list[list[int]] | None = None,
+        wait: float = 0.0,
+        linger: float = 0.0,
+        typing: bool = False,
     ) -> Output:
-        folder = JobFolder.of(self._node_paths, job)
-        # The state is read before the log, so that a reader that is told of the end has missed no output.
-        output = _next_output(folder, self._await_end(job, linger), cursor)
+        if linger:
+            self._linger(job, linger)
+        reader = LogReader(JobFolder.of(self._node_paths, job), ranks)
         pauses = self._pauses(job, wait, _FASTEST_POLL, _SLOWEST_POLL_FOR_TYPING if typing else _SLOWEST_POLL)
-        while not _has_news(output, cursor) and next(pauses, False):
-            output = _next_output(folder, self._state(job), cursor)
+        for _ in self._changes(job, pauses, lambda: reader.growing_files(cursor["attempt"]) if wait else []):
+            state = self._state(job)  # before the log, so that a reader that is told of the end has missed no output
+            output = reader.read(cursor, state["log_sizes"])
+            if state["over"] and not output["more"]:
+                output["final"] = _report(state)
+            if _has_news(output, cursor):
+                break
         return output
+
+    def _changes(self, job: str, pauses: Iterator[bool], more_paths: Callable[[], list[str]]) -> Iterator[None]:
+        """Yield now, and then whenever the job's files have changed. Reading them costs far more than a `stat`."""
+        folder = JobFolder.of(self._node_paths, job).path
+        while True:
+            paths = [folder, f"{folder}/state.json", *more_paths()]
+            seen, due = _fingerprint(job, paths), time.monotonic() + _LONGEST_UNREAD
+            yield
+            if not any(_fingerprint(job, paths) != seen or time.monotonic() >= due for _ in pauses):
+                return
 
     def _state(self, job: str) -> State:
         state = control.current_state(JobFolder.of(self._node_paths, job))
@@ -130,19 +149,14 @@ def _report(state: State, full: bool = False) -> Report:
     return report(state, full or state["node"] == state["plan"]["ranks"][0])
 
 
-def _next_output(folder: JobFolder, state: State, cursor: Cursor) -> Output:
-    attempt, offset = cursor["attempt"], cursor["offset"]
-    later = [number for number in folder.attempts() if number > attempt]
-    piece = log.read(folder.attempt(attempt), offset, _READ_LIMIT)
-    written = state["log_sizes"].get(str(attempt), 0)  # more than is stored, if the last of it was dropped
-    start = piece.offset if piece.data else max(offset, written)
-    end = start + len(piece.data)
-    if end == offset and later:
-        return Output(attempt=later[0], offset=0, payload=b"", times=[], more=True, final=None)
-    more = bool(later) or end < written or (end > offset and end < log.end(folder.attempt(attempt)))
-    final = _report(state) if state["over"] and not more else None
-    return Output(attempt=attempt, offset=start, payload=piece.data, times=piece.times, more=more, final=final)
-
-
 def _has_news(output: Output, cursor: Cursor) -> bool:
-    return bool(output["payload"] or output["more"] or output["final"]) or output["offset"] != cursor["offset"]
+    return bool(output["more"] or output["final"]) or output["next"] != cursor
+
+
+def _fingerprint(job: str, paths: list[str]) -> list[object]:
+    found: list[object] = [lifelines.exit_of(job)]
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            found.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return found

@@ -9,7 +9,8 @@ from typing import Any, Mapping
 
 from spin_agent.shared.errors import AgentError
 
-FORMAT = 1
+FORMAT = 2  # the newest that can be read
+_UNCHANGED = 1  # a record keeps its number until its own layout changes, so that older agents on the node can read it
 
 
 def write_atomically(path: str, data: bytes, *, durable: bool = True) -> None:
@@ -33,7 +34,7 @@ def write_atomically(path: str, data: bytes, *, durable: bool = True) -> None:
 
 
 def write_record(path: str, record: Mapping[str, Any], *, durable: bool = True) -> None:
-    text = json.dumps({"format": FORMAT, **record}, separators=(",", ":"), check_circular=False)
+    text = json.dumps({"format": _UNCHANGED, **record}, separators=(",", ":"), check_circular=False)
     write_atomically(path, text.encode(), durable=durable)
 
 

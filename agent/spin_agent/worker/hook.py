@@ -16,8 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
-PARTS: tuple[str, ...] = ()
-LAUNCHER_PARTS: tuple[str, ...] = ()
+PARTS: tuple[str, ...] = ("output",)
+LAUNCHER_PARTS: tuple[str, ...] = ("torchrun_tee",)
 C10D = "torch.distributed.distributed_c10d"
 
 _me: identity.Identity | None = None
@@ -31,6 +31,11 @@ _group_callbacks: list[Callable[[], object]] = []
 def rank() -> int | None:
     """This process's global rank, or None if it is no rank."""
     return _me.rank if _me and not _me.is_launcher else None
+
+
+def is_alone() -> bool:
+    """Whether this is a script that no launcher started, and that has no process group so far."""
+    return _me is not None and _me.source == "alone"
 
 
 def send(kind: str, fields: dict[str, Any], descriptors: Sequence[int] = ()) -> bool:

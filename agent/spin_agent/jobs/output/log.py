@@ -1,11 +1,11 @@
-"""An attempt's output on disk: its exact bytes, in segments, with the times at which they came.
+"""One stream of output on disk: its exact bytes, in segments, with the times at which they came.
 
     log.<offset>     the bytes from that offset on
     times.<offset>   pairs of (offset, Unix time), big-endian u64 and f64
 
 Offsets count every byte that the job wrote, so bytes dropped by the size cap or a full disk leave a gap between
-segments, which readers report. Writing never fails and never waits for a reader. The format's version is in the job's
-state.json.
+segments, which readers report. Writing never fails and never waits for a reader. streams.py says which streams an
+attempt has.
 """
 
 from __future__ import annotations
@@ -17,29 +17,63 @@ import math
 import os
 import struct
 import time
-from typing import Iterable, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 from spin_agent.shared import records
 
 _MARK = struct.Struct(">Qd")
 _MARK_INTERVAL = 0.01
-_SEGMENTS, _HEAD_SEGMENTS = 8, 2
+_SEGMENTS, _HEAD_SEGMENTS = 8, 2  # for each stream, if all write alike
 _REMEMBERED = 256 << 10
+_WINDOW = 256 << 10
+
+
+class _Quota:
+    """The size cap that an attempt's streams share. The largest gives way, so a flood costs other ranks nothing."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.writers: list[LogWriter] = []
+        self.last_writer: LogWriter | None = None
+
+    @property
+    def segment_size(self) -> int:
+        return max(self.limit // (_SEGMENTS * len(self.writers)), 1)
+
+    def make_room(self) -> None:
+        while sum(writer.reserved for writer in self.writers) > self.limit:
+            # A stream with few segments would lose its head, so it comes last.
+            largest = max(self.writers, key=lambda one: (min(len(one.segments), _HEAD_SEGMENTS + 2), one.reserved))
+            if len(largest.segments) < 2:
+                return
+            largest.drop_from_the_middle()
 
 
 class LogWriter:
-    def __init__(self, folder: str, limit: int, size: int = 0) -> None:
+    def __init__(self, folder: str, limit: int | _Quota, size: int = 0) -> None:
+        self.folder = folder
         self.size = size
         self.error: OSError | None = None  # why output was last dropped
-        self._folder = folder
-        self._segment_size = limit // _SEGMENTS
-        self._segments: list[int] = []
+        self.segments: dict[int, int] = {}  # the size of each, by its offset
+        self._quota = limit if isinstance(limit, _Quota) else _Quota(limit)
+        self._quota.writers.append(self)
+        self._head: int | None = None  # how many segments precede the gap, once there is one
+        self._start = size  # of the open segment
         self._files: tuple[int, int] | None = None
         self._marked = self._retry_at = float("-inf")
         self._recent: collections.deque[tuple[float, bytes]] = collections.deque()
         self._recent_size = 0
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
+
+    def beside(self, folder: str) -> LogWriter:
+        """A writer for another stream, under the same cap."""
+        return LogWriter(folder, self._quota, end(folder))
+
+    @property
+    def reserved(self) -> int:
+        least = self._quota.segment_size
+        return sum(max(size, least) for size in self.segments.values())
 
     def write(self, data: bytes) -> None:
         now = time.monotonic()
@@ -60,7 +94,7 @@ class LogWriter:
         self.size += size
 
     def end_line(self) -> None:
-        if self.size and read(self._folder, self.size - 1, 1).data not in (b"", b"\n"):
+        if self.size and read(self.folder, self.size - 1, 1).data not in (b"", b"\n"):
             self.write(b"\n")
 
     def recent(self) -> list[tuple[float, bytes]]:
@@ -73,6 +107,12 @@ class LogWriter:
                 os.close(descriptor)
         self._files = None
 
+    def drop_from_the_middle(self) -> None:
+        """Keep the first quarter. The head never grows, so that there is only one gap."""
+        count = len(self.segments)
+        self._head = min(count if self._head is None else self._head, max(count // 4, _HEAD_SEGMENTS), count - 2)
+        self._drop(list(self.segments)[self._head])
+
     def _remember(self, now: float, data: bytes) -> None:
         self._recent.append((now, data))
         self._recent_size += len(data) + 100  # 100 bytes for Python's overhead
@@ -80,13 +120,16 @@ class LogWriter:
             self._recent_size -= len(self._recent.popleft()[1]) + 100
 
     def _append(self, data: bytes, now: float) -> int:
-        if self._files is None or self.size - self._segments[-1] >= self._segment_size or self._is_deleted(now):
+        quota = self._quota
+        if self._files is None or self.size - self._start >= quota.segment_size or self._is_deleted(now):
             self._files = self._next_segment()
         log, times = self._files
-        if now - self._marked >= _MARK_INTERVAL:
+        if now - self._marked >= _MARK_INTERVAL or quota.last_writer is not self:  # the times put streams in order
             os.write(times, _MARK.pack(self.size, time.time()))
-            self._marked = now
-        return os.write(log, data[: self._segments[-1] + self._segment_size - self.size])
+            self._marked, quota.last_writer = now, self
+        written = os.write(log, data[: self._start + quota.segment_size - self.size])
+        self.segments[self._start] += written
+        return written
 
     def _is_deleted(self, now: float) -> bool:
         return (
@@ -95,31 +138,38 @@ class LogWriter:
 
     def _next_segment(self) -> tuple[int, int]:
         self.close()
-        if self._segments and _size(self._folder, self._segments[-1]) == 0:  # it stayed empty: the disk was full
-            self._drop(-1)
-        if len(self._segments) >= _SEGMENTS:
-            self._drop(_HEAD_SEGMENTS)
-        self._segments.append(self.size)
+        if self.segments.get(self._start) == 0:  # it stayed empty: the disk was full
+            self._drop(self._start)
+        self._start, self.segments[self.size] = self.size, 0
+        self._quota.make_room()
         self._marked = float("-inf")
-        os.makedirs(self._folder, exist_ok=True)
+        os.makedirs(self.folder, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        times = os.open(f"{self._folder}/times.{self.size}", flags, 0o600)
+        times = os.open(f"{self.folder}/times.{self.size}", flags, 0o600)
         try:
-            return os.open(f"{self._folder}/log.{self.size}", flags, 0o600), times
+            return os.open(f"{self.folder}/log.{self.size}", flags, 0o600), times
         except OSError:
             os.close(times)
             raise
 
-    def _drop(self, index: int) -> None:
-        start = self._segments.pop(index)
-        records.remove(f"{self._folder}/log.{start}")
-        records.remove(f"{self._folder}/times.{start}")
+    def _drop(self, start: int) -> None:
+        del self.segments[start]
+        records.remove(f"{self.folder}/log.{start}")
+        records.remove(f"{self.folder}/times.{start}")
 
 
 class Piece(NamedTuple):
     offset: int  # beyond the one asked for, if bytes were dropped
     data: bytes
     times: list[tuple[int, float]]  # the first is at or before `offset`
+
+    def timed(self) -> Iterator[tuple[float, bytes]]:
+        """The data, cut at each time. The time is 0 if a crash has lost it."""
+        marks = self.times or [(self.offset, 0.0)]
+        starts = [0, *(max(offset - self.offset, 0) for offset, _ in marks[1:]), len(self.data)]
+        for (_, at), start, stop in zip(marks, starts, starts[1:]):
+            if start < stop:
+                yield at, self.data[start:stop]
 
 
 def read(folder: str, offset: int, limit: int) -> Piece:
@@ -160,6 +210,22 @@ def back_by_lines(folder: str, count: int) -> tuple[int, int]:
                 return begin + len(data.rsplit(b"\n", count)[0]) + 1, 0
             count -= found
     return 0, count - (last > 0)
+
+
+def line_ends(folder: str) -> Iterator[tuple[float, int]]:
+    """Yield (time, how many lines ended then), latest first. An unfinished line has yet to end."""
+    if (last := end(folder)) and read(folder, last - 1, 1).data != b"\n":
+        yield math.inf, 1
+    for start in reversed(_starts(folder)):
+        for stop in range(start + _size(folder, start), start, -_WINDOW):
+            begin = max(stop - _WINDOW, start)
+            for at, data in reversed(list(read(folder, begin, stop - begin).timed())):
+                yield at, data.count(b"\n")
+
+
+def growing_files(folder: str) -> list[str]:
+    """The paths of which one changes whenever the stream is written to."""
+    return [folder, *(f"{folder}/log.{start}" for start in _starts(folder)[-1:])]
 
 
 def _starts(folder: str) -> list[int]:

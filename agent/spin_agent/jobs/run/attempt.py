@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import queue
 import subprocess
@@ -11,10 +10,12 @@ import threading
 import time
 from typing import Callable, Iterable, Mapping
 
+from spin_agent.jobs.output import streams
 from spin_agent.jobs.output.diagnosis import diagnose, fails_with_a_worker, is_ending_workers
 from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.output.masking import Masker
 from spin_agent.jobs.run import launcher_watch
+from spin_agent.jobs.run.capture import UNSTORED, Capture
 from spin_agent.jobs.run.environment import Command
 from spin_agent.jobs.run.workers import Workers
 from spin_agent.jobs.troubles import Troubles
@@ -22,9 +23,6 @@ from spin_agent.shared.jobs import Fault, HaltReason, Outcome, fault, outcome
 from spin_agent.shared.rpc import in_background, write_all
 from spin_agent.system import limits, processes, terminal
 
-_F_SETPIPE_SZ = 1031
-_MOST_LEFT = 4 << 20  # bytes to read after the end; more than a pipe holds, so any more is from an unkillable process
-_UNSTORED = "some of its output could not be stored"
 _UNWATCHED = "its launcher could not be watched"
 _LAST_WORDS = 5.0  # seconds of final output to diagnose; an earlier traceback was caught, so it is not the cause
 
@@ -36,14 +34,12 @@ class Attempt:
         """`ends` are the read and write ends of the output's pipe or terminal. The attempt closes them when it ends."""
         self.log = log
         self.workers = Workers(troubles)
-        self.last_output = time.monotonic()
         self.exit_code: int | None = None
         self.on_failing: Callable[[], object] = lambda: None  # called when a worker fails and torchrun ends the rest
         self._watches_torchrun = False
         self._marker = marker
         self._troubles = troubles
         self._secrets = list(secrets)
-        self._masker = Masker(self._secrets)
         self._has_terminal = os.isatty(ends[1])
         self._halted_by: HaltReason | None = None
         self._done = threading.Event()
@@ -51,12 +47,21 @@ class Attempt:
         self._oom_kills, self._memory_watched_at = _count_oom_kills(), time.monotonic()
         self._reaper: threading.Thread | None = None
         self._cleared = False
-        self._draining = False
         self._reading, self._writing = ends
-        self._alarm, self._ring = os.pipe()
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self._reading, _F_SETPIPE_SZ, 1 << 20)  # a larger pipe keeps a slow disk from blocking the job
-        self._pump = in_background(self._copy_output)
+        self._output = Capture(log, ends, self._secrets, self.workers, troubles)
+        self._output.on_shared = self._watch_torchrun
+
+    @property
+    def last_output(self) -> float:
+        return self._output.last_output
+
+    def recent(self, rank: int | None = None) -> list[tuple[float, bytes]]:
+        """The latest output of one rank, or of the whole node, with its monotonic times."""
+        return self._output.recent(rank)
+
+    def log_sizes(self, number: int) -> dict[str, int]:
+        """How much was written to each stream, by its name in attempt `number`."""
+        return {streams.key(number, stream): log.size for stream, log in self._output.logs.items()}
 
     def start(self, command: Command) -> None:
         self._watches_torchrun = fails_with_a_worker(command.argv, command.shell.env)
@@ -101,7 +106,7 @@ class Attempt:
             terminal.resize(self._reading, size)
 
     def say(self, text: str) -> None:
-        with self._troubles.noting(_UNSTORED):
+        with self._troubles.noting(UNSTORED):
             os.write(self._writing, f"spin: {text}\n".encode(errors="replace"))
 
     def mask(self, text: str) -> str:
@@ -132,14 +137,9 @@ class Attempt:
             self._reaper.join(timeout=5)  # returns at once, unless there is a child that we may not signal
         self.workers.close()
         self._cleared = True
+        self._output.close()
         os.close(self._writing)
-        os.close(self._ring)  # wakes the output thread; the pipe stays open for the next attempt
-        self._pump.join()
         os.close(self._reading)
-        os.close(self._alarm)
-        with self._troubles.noting(_UNSTORED):
-            self.log.write(self._masker.finish())
-        self.log.close()
 
     def own_outcome(self, grace: float) -> tuple[Outcome, float]:
         """How the command ended by itself, and when the trouble began."""
@@ -147,7 +147,7 @@ class Attempt:
         self.watch_memory()
         # torchrun reports a killed worker only once its other workers are gone, which may take the whole grace.
         oom_killed = self._exited_at - self._last_oom_kill < grace + _LAST_WORDS
-        recent = self.log.recent()
+        recent = self.recent()
         found = self._diagnose(recent, self.exit_code, oom_killed)
         when = self._exited_at
         if found and found["detail"] in ("exception", "cuda-oom"):
@@ -159,7 +159,7 @@ class Attempt:
         """Return a halted command's outcome. Call this before signalling it, since Spin causes any later errors."""
         self._await_output()
         self.watch_memory()
-        last_words = [(at, data) for at, data in self.log.recent() if at >= self.last_output - _LAST_WORDS]
+        last_words = [(at, data) for at, data in self.recent() if at >= self.last_output - _LAST_WORDS]
         oom_killed = time.monotonic() - self._last_oom_kill < _LAST_WORDS
         return outcome(None, reason, self._diagnose(last_words, None, oom_killed))
 
@@ -169,39 +169,13 @@ class Attempt:
         return fault("exit", "exit", f"exited with code {exit_code}") if exit_code else None
 
     def _await_output(self) -> None:
-        """Let the output thread catch up, but only briefly, since another process may be flooding the pipe."""
         self.workers.catch_up()
-        deadline = time.monotonic() + 0.2
-        while (terminal.is_readable(self._reading, 0) or self._draining) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        self._output.catch_up()
 
-    def _copy_output(self) -> None:
-        """Copy output to the log. Keep reading even if it cannot be stored, or the job would block."""
-        left = _MOST_LEFT
-        while left > 0 and self._reading in terminal.readable([self._reading, self._alarm], None):
-            self._draining = True
-            data = terminal.read(self._reading)
-            if not data:
-                return
-            self.last_output = time.monotonic()
-            self._store(data)
-            with self._troubles.noting(_UNWATCHED):
-                if self._watches_torchrun and is_ending_workers(data):
-                    self.on_failing()
-            self._draining = False
-            if self._cleared:
-                left -= len(data)
-            elif len(data) < 4096:
-                time.sleep(0.002)  # so that many short lines are stored in one write
-
-    def _store(self, data: bytes) -> None:
-        try:
-            self.log.write(self._masker.feed(data))
-        except Exception as error:
-            self.log.skip(len(data))
-            self._troubles.add(_UNSTORED, error)
-        if self.log.error:
-            self._troubles.add(_UNSTORED, self.log.error)
+    def _watch_torchrun(self, output: bytes) -> None:
+        with self._troubles.noting(_UNWATCHED):
+            if self._watches_torchrun and is_ending_workers(output):
+                self.on_failing()
 
     def _reap(self, spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None]) -> None:
         """Collect the command, and the orphans that this process adopts, until there is no child left."""

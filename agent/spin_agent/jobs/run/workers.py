@@ -95,6 +95,7 @@ class Workers:
     """Handlers run one at a time, and must be quick. The kinds "register" and "gone" are built in."""
 
     def __init__(self, troubles: Troubles) -> None:
+        self.folder = ""  # private, and removed with the attempt
         self._troubles = troubles
         self._handlers: dict[str, list[Handler]] = {}
         self._workers: list[Worker] = []
@@ -121,11 +122,11 @@ class Workers:
         """Serve the workers of a command that is given `env`. If that fails, the command still runs."""
         if link.FOLDER not in env:
             return
-        self._folder = env[link.FOLDER]
+        self.folder = env[link.FOLDER]
         with self._troubles.noting(_UNHEARD), contextlib.ExitStack() as stack:
-            os.makedirs(self._folder, 0o700, exist_ok=True)
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            listener = stack.enter_context(listen_privately(f"{self._folder}/{link.SOCKET}"))
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            listener = stack.enter_context(listen_privately(f"{self.folder}/{link.SOCKET}"))
             listener.setblocking(False)
             alarm, self._ring = map(stack.enter_context, socket.socketpair())
             with self._lock:
@@ -133,12 +134,19 @@ class Workers:
                 self._listener = listener
             self._cleanup = stack.pop_all()
 
-    def catch_up(self) -> None:
-        """Handle all that the workers have sent so far."""
-        with self._lock, self._troubles.noting(_UNHEARD):
-            if self._listener:
-                self._read_all(self._listener)
-                self._wake()
+    def catch_up(self, timeout: float = -1) -> None:
+        """Handle all that the workers have sent so far, unless a handler is busy for longer than `timeout`."""
+        if not self._lock.acquire(timeout=timeout):
+            return
+        try:
+            with self._troubles.noting(_UNHEARD):
+                if self._listener:
+                    before = list(self._connections.values())
+                    self._read_all(self._listener)
+                    if before != list(self._connections.values()):
+                        self._wake()
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
         self.catch_up()
@@ -206,7 +214,7 @@ class Workers:
         is_launcher: bool,
         above: int | None,
     ) -> Worker:
-        worker = known or Worker(pid, self._folder)
+        worker = known or Worker(pid, self.folder)
         worker.rank, worker.local_rank, worker.world_size = rank, local_rank, world_size
         worker.source, worker.has_group, worker.is_launcher = source, has_group, is_launcher
         for other in self._workers:

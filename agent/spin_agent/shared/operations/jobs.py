@@ -41,27 +41,46 @@ def await_job(*, job: str, wait: float, full: bool) -> Report:
 
 
 class Cursor(TypedDict):
+    """A place in a node's output. Only the agent looks inside."""
+
     attempt: int
-    offset: int
+    offsets: dict[str, int]  # by stream; one that is not listed is at its start
+
+
+SHARED = -1  # the stream of all that is not a rank's own, such as the launcher's output. The others are named by rank
 
 
 @operation(retry=True)
-def seek_log(*, job: str, tail: int | None, since: float | None) -> Cursor:
-    """Where the last `tail` lines begin, or those written `since` a time on the node's clock; whichever is later."""
+def seek_log(*, job: str, tail: int | None, since: float | None, ranks: list[list[int]] | None = None) -> Cursor:
+    """Where the last `tail` lines begin, or those written `since` a time on the node's clock; whichever is later.
+
+    `ranks` are [first, last] ranges. If they are given, `tail` counts for each rank.
+    """
 
 
-class Output(Cursor):
-    """The cursor is where the payload begins. It is past the one asked for after dropped output or a restart."""
-
+class Output(TypedDict):
+    attempt: int
     payload: bytes
-    times: list[tuple[int, float]]  # (offset, when it was written)
+    # The payload's parts, in order: (stream, when it was written or 0, size). A negative size is of dropped output.
+    spans: list[tuple[int, float, int]]
+    ranks: list[int]  # those that have a stream of their own
+    shared_rank: int | None  # the rank that the shared stream belongs to, as with a lone script
+    next: Cursor
     more: bool  # more output is waiting
     final: Report | None  # once the job is over on the node, and this is the last of its output
 
 
 @operation(retry=True)
-def read_log(*, job: str, cursor: Cursor, wait: float = 0.0, linger: float = 0.0, typing: bool = False) -> Output:
-    """The output from a cursor on. If there is none, wait up to `wait` seconds for some.
+def read_log(
+    *,
+    job: str,
+    cursor: Cursor,
+    ranks: list[list[int]] | None = None,
+    wait: float = 0.0,
+    linger: float = 0.0,
+    typing: bool = False,
+) -> Output:
+    """The output from a cursor on, or only that of some `ranks`. If there is none, wait up to `wait` seconds for some.
 
     First wait up to `linger` seconds for the job to end, so that one reply tells all about a short job.
     `typing` says that someone at a keyboard is waiting for the echo.
