@@ -16,8 +16,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
-PARTS: tuple[str, ...] = ("output",)
-LAUNCHER_PARTS: tuple[str, ...] = ("torchrun_tee",)
+PARTS: tuple[str, ...] = (
+    "failures",
+    "output",
+)
+LAUNCHER_PARTS: tuple[str, ...] = (
+    "failures",
+    "torchrun_tee",
+)
 C10D = "torch.distributed.distributed_c10d"
 
 _me: identity.Identity | None = None
@@ -80,6 +86,7 @@ def start() -> None:
     _above = identity.Claim.inherited(os.environ, os.getpid())
     os.register_at_fork(after_in_child=lambda: harmlessly(_forget))
     when_imported(C10D, _watch_groups)
+    when_imported("pdb", lambda module: load("breakpoints").watch(module))  # in a rank's helpers too
     _register(identity.at_start(os.environ, identity.own_arguments(), _above), has_group=False)
 
 

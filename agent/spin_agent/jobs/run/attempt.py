@@ -11,20 +11,20 @@ import time
 from typing import Callable, Iterable, Mapping
 
 from spin_agent.jobs.output import streams
-from spin_agent.jobs.output.diagnosis import diagnose, fails_with_a_worker, is_ending_workers
 from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.output.masking import Masker
 from spin_agent.jobs.run import launcher_watch
+from spin_agent.jobs.run.breakpoints import Breakpoints
 from spin_agent.jobs.run.capture import UNSTORED, Capture
 from spin_agent.jobs.run.environment import Command
+from spin_agent.jobs.run.failures import LAST_WORDS, Failures
 from spin_agent.jobs.run.workers import Workers
 from spin_agent.jobs.troubles import Troubles
-from spin_agent.shared.jobs import Fault, HaltReason, Outcome, fault, outcome
+from spin_agent.shared.jobs import HaltReason, Outcome, outcome
 from spin_agent.shared.rpc import in_background, write_all
 from spin_agent.system import limits, processes, terminal
 
 _UNWATCHED = "its launcher could not be watched"
-_LAST_WORDS = 5.0  # seconds of final output to diagnose; an earlier traceback was caught, so it is not the cause
 
 
 class Attempt:
@@ -36,7 +36,8 @@ class Attempt:
         self.workers = Workers(troubles)
         self.exit_code: int | None = None
         self.on_failing: Callable[[], object] = lambda: None  # called when a worker fails and torchrun ends the rest
-        self._watches_torchrun = False
+        self.failures = Failures(self.workers, self.recent, self.mask, lambda: self.on_failing(), troubles)
+        self.breakpoints = Breakpoints(self.workers, self.say)
         self._marker = marker
         self._troubles = troubles
         self._secrets = list(secrets)
@@ -49,7 +50,7 @@ class Attempt:
         self._cleared = False
         self._reading, self._writing = ends
         self._output = Capture(log, ends, self._secrets, self.workers, troubles)
-        self._output.on_shared = self._watch_torchrun
+        self._output.on_shared = self.failures.read
 
     @property
     def last_output(self) -> float:
@@ -64,13 +65,14 @@ class Attempt:
         return {streams.key(number, stream): log.size for stream, log in self._output.logs.items()}
 
     def start(self, command: Command) -> None:
-        self._watches_torchrun = fails_with_a_worker(command.argv, command.shell.env)
+        self.breakpoints.watch(command.shell.env)
         self.workers.listen(command.shell.env)
         spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None] = queue.SimpleQueue()
         self._reaper = in_background(self._reap, spawned)  # first, since the command may use up the node's threads
         child = None
         try:
             child = self._spawn(command)
+            self.failures.watch(command, child.pid)
         finally:
             spawned.put(child)
         with self._troubles.noting(_UNWATCHED):
@@ -146,36 +148,21 @@ class Attempt:
         self._await_output()
         self.watch_memory()
         # torchrun reports a killed worker only once its other workers are gone, which may take the whole grace.
-        oom_killed = self._exited_at - self._last_oom_kill < grace + _LAST_WORDS
-        recent = self.recent()
-        found = self._diagnose(recent, self.exit_code, oom_killed)
-        when = self._exited_at
-        if found and found["detail"] in ("exception", "cuda-oom"):
-            message = found["message"][:60].encode()
-            when = next((at for at, data in reversed(recent) if message in data), when)
-        return outcome(self.exit_code, None, found), when
+        oom_killed = self._exited_at - self._last_oom_kill < grace + LAST_WORDS
+        found, when = self.failures.diagnose(self.recent(), self.exit_code, oom_killed)
+        return outcome(self.exit_code, None, found), min(when or self._exited_at, self._exited_at)
 
     def halted_outcome(self, reason: HaltReason) -> Outcome:
         """Return a halted command's outcome. Call this before signalling it, since Spin causes any later errors."""
         self._await_output()
         self.watch_memory()
-        last_words = [(at, data) for at, data in self.recent() if at >= self.last_output - _LAST_WORDS]
-        oom_killed = time.monotonic() - self._last_oom_kill < _LAST_WORDS
-        return outcome(None, reason, self._diagnose(last_words, None, oom_killed))
-
-    def _diagnose(self, output: list[tuple[float, bytes]], exit_code: int | None, oom_killed: bool) -> Fault | None:
-        with self._troubles.noting("its output could not be searched for the cause"):
-            return diagnose(_text(output), exit_code, oom_killed)
-        return fault("exit", "exit", f"exited with code {exit_code}") if exit_code else None
+        last_words = [(at, data) for at, data in self.recent() if at >= self.last_output - LAST_WORDS]
+        oom_killed = time.monotonic() - self._last_oom_kill < LAST_WORDS
+        return outcome(None, reason, self.failures.diagnose(last_words, None, oom_killed)[0])
 
     def _await_output(self) -> None:
         self.workers.catch_up()
         self._output.catch_up()
-
-    def _watch_torchrun(self, output: bytes) -> None:
-        with self._troubles.noting(_UNWATCHED):
-            if self._watches_torchrun and is_ending_workers(output):
-                self.on_failing()
 
     def _reap(self, spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None]) -> None:
         """Collect the command, and the orphans that this process adopts, until there is no child left."""
@@ -188,10 +175,6 @@ class Attempt:
                     self._exited_at = time.monotonic()
                     self.exit_code = processes.exit_code(child.returncode)
                     self._done.set()
-
-
-def _text(pieces: list[tuple[float, bytes]]) -> str:
-    return b"".join(data for _, data in pieces)[-(256 << 10) :].decode(errors="replace")
 
 
 def _count_oom_kills() -> int:

@@ -89,6 +89,7 @@ def _own_variables(
         "SPIN_MASTER_PORT": str(plan["port"]),
         _COUNT: str(count.processes or "gpu"),  # with "gpu", torchrun counts them itself, and fails if there are none
         "SPIN_NODE_NAME": params["name"],
+        "SPIN_SET": spec["set_name"],
         "SPIN_JOB_ID": spec["id"],
         "SPIN_ATTEMPT": str(plan["attempt"]),
         "SPIN_WORKSPACE": folder,
