@@ -16,14 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
-PARTS: tuple[str, ...] = (
-    "failures",
-    "output",
-)
-LAUNCHER_PARTS: tuple[str, ...] = (
-    "failures",
-    "torchrun_tee",
-)
+PARTS = ("failures", "output", "import_time")
+LAUNCHER_PARTS = ("failures", "torchrun_tee")
 C10D = "torch.distributed.distributed_c10d"
 
 _me: identity.Identity | None = None

@@ -45,7 +45,10 @@ def _load_hook() -> None:
             __import__(f"{_PACKAGE}.hook")
         finally:
             sys.dont_write_bytecode = setting
-        sys.modules[f"{_PACKAGE}.hook"].check_launchers()
+        hook = sys.modules[f"{_PACKAGE}.hook"]
+        if "SPIN_WARM" in os.environ:
+            hook.load("warm.stand_in").start()  # which returns only for a cold start
+        hook.check_launchers()
 
 
 def _start_hook() -> None:

@@ -13,7 +13,7 @@ from typing import Callable, Iterable, Mapping
 from spin_agent.jobs.output import streams
 from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.output.masking import Masker
-from spin_agent.jobs.run import launcher_watch
+from spin_agent.jobs.run import launcher_watch, warm_hint
 from spin_agent.jobs.run.breakpoints import Breakpoints
 from spin_agent.jobs.run.capture import UNSTORED, Capture
 from spin_agent.jobs.run.environment import Command
@@ -66,6 +66,8 @@ class Attempt:
 
     def start(self, command: Command) -> None:
         self.breakpoints.watch(command.shell.env)
+        workspace = command.shell.env.get("SPIN_WORKSPACE", command.shell.cwd)
+        self.workers.on("import time", lambda _, message: warm_hint.consider(workspace, message.fields, self.say))
         self.workers.listen(command.shell.env)
         spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None] = queue.SimpleQueue()
         self._reaper = in_background(self._reap, spawned)  # first, since the command may use up the node's threads

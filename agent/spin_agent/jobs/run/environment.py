@@ -10,6 +10,7 @@ from typing import Mapping, NamedTuple, Sequence
 from spin_agent.jobs.run import arguments, launchers, stacks, work, workers
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import AttemptPlan, NodeParams, Spec
+from spin_agent.shared.paths import warm_socket
 from spin_agent.system import gpus, processes, programs, shell
 from spin_agent.system.capture import Shell
 from spin_agent.worker import identity, link
@@ -51,7 +52,7 @@ def build(spec: Spec, params: NodeParams, plan: AttemptPlan, folder: str, marker
 
     env.update(launchers.late_defaults(spec, params, plan, env))
     env[processes.MARKER] = marker
-    _add_hook(env, spec, folder, stacks_file)
+    _add_hook(env, spec, params["name"], folder, stacks_file)
 
     words = spec["command"] if spec["literal"] else arguments.substitute(spec["command"], {**own, **env})
     asked = work.parse(spec["role"], words)
@@ -69,11 +70,18 @@ def before_claim(spec: Spec, params: NodeParams, plan: AttemptPlan, folder: str,
     return {**_activate(spec, params, own, folder).env, **spec["env"]}
 
 
-def _add_hook(env: dict[str, str], spec: Spec, folder: str, stacks_file: str) -> None:
-    for name in (stacks.VARIABLE, link.FOLDER, identity.CLAIM):  # inherited, if another job started this one
+def _add_hook(env: dict[str, str], spec: Spec, node: str, folder: str, stacks_file: str) -> None:
+    for name in (
+        stacks.VARIABLE,
+        link.FOLDER,
+        identity.CLAIM,
+        "SPIN_WARM",
+    ):  # inherited, if another job started this one
         env.pop(name, None)
     if spec["worker_hook"]:
         env.update({stacks.VARIABLE: stacks_file, link.FOLDER: workers.folder_beside(stacks_file)})
+        if spec["warm"] is not None:
+            env.update(SPIN_WARM=warm_socket(node), SPIN_SECRETS=" ".join(spec["secrets"]))
     if spec["worker_hook"] or spec["isolate"]:  # sitecustomize.py also keeps an isolated job's imports in its copy
         search_path = [stacks.HOOK_FOLDER, folder if spec["isolate"] else "", env.get("PYTHONPATH", "")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
