@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from spin.jobs.info import JobInfo
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
+    from spin.jobs.rank_ranges import RankChoice
     from spin.jobs.submit import RunSettings
     from spin.jobs.terminal import Terminal
     from spin.monitor.metrics import JobMetrics
@@ -256,9 +257,10 @@ class SyncSet:
         tail: int | None = None,
         since: Duration | None = None,
         grep: str | None = None,
+        ranks: RankChoice = None,
     ) -> Iterator[LogLine]:
         """Yield a job's lines, merged by time; by default, those of the owner's latest job."""
-        return self.job(job).logs(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep)
+        return self.job(job).logs(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep, ranks=ranks)
 
     def wait(self, job: str | None = None, *, timeout: Duration | None = None) -> JobInfo:
         """Block until a job ends. A job that failed raises nothing."""

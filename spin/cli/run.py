@@ -59,6 +59,7 @@ _OPTIONS = [
     click.option("--gpus", metavar="N", type=click.IntRange(0), help="Claim this many free GPUs on each node."),
     click.option("--queue", is_flag=True, help="Wait for the GPUs, first come, first served; isolates."),
     click.option("--force", is_flag=True, help="Run `setup` even while another job uses the workspace."),
+    click.option("--show-ranks", is_flag=True, help="Label each line with its rank."),
     click.option("-it", "interactive", is_flag=True, help="Give the first node your terminal, for pdb. Ctrl-] stops."),
 ]
 
@@ -97,7 +98,7 @@ def _announce(job: Job) -> None:
 @set_argument
 @_run_options
 @command_argument
-def run(set_name: str, argv: tuple[str, ...], **flags: Any) -> int:
+def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, **flags: Any) -> int:
     """Start a job and stream its output.
 
     Ctrl-C stops the job everywhere. A closed terminal or a lost network does not.
@@ -111,7 +112,7 @@ def run(set_name: str, argv: tuple[str, ...], **flags: Any) -> int:
         syncset = open_set(set_name)
     job = syncset.run(argv, **settings)
     if not flags["detach"]:
-        return follow(set_name, [job], _announce, flags["interactive"])
+        return follow(set_name, [job], _announce, flags["interactive"], show_ranks)
     _announce(job)
     print(job.id)
     return 0
@@ -133,7 +134,15 @@ class _TaskCommand(click.Command):
 @click.option("--rerun", is_flag=True, help="Run all needs, also those that have succeeded.")
 @_run_options
 @json_option
-def task(set_name: str, names: tuple[str, ...], arguments: list[str], rerun: bool, as_json: bool, **flags: Any) -> int:
+def task(
+    set_name: str,
+    names: tuple[str, ...],
+    arguments: list[str],
+    rerun: bool,
+    as_json: bool,
+    show_ranks: bool,
+    **flags: Any,
+) -> int:
     """Run tasks from spin.yaml after their needs; with no name, list them.
 
     \b
@@ -155,7 +164,7 @@ def task(set_name: str, names: tuple[str, ...], arguments: list[str], rerun: boo
         raise UsageError("--json would be mixed with the tasks' output", "Add -d.")
     jobs = syncset.task(*names, args=arguments, rerun=rerun, **_settings(**flags))
     if not flags["detach"]:
-        return follow(set_name, jobs, _announce, flags["interactive"])
+        return follow(set_name, jobs, _announce, flags["interactive"], show_ranks)
     for job in jobs:
         _announce(job)
     if as_json:

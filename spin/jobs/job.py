@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 from spin.config import Node, select_nodes
 from spin.config.arguments import Duration, NodeChoice, seconds, selector
 from spin.errors import StillRunning, UsageError, combine
+from spin.jobs import rank_ranges
 from spin.jobs.catalog import Catalog
 from spin.jobs.info import JobInfo
 from spin.jobs.logs import LogBlock, LogLine, LogQuery, last_lines, matching, merged
+from spin.jobs.rank_ranges import RankChoice
 from spin.jobs.wait import JobWaiter
 from spin.transport.context import Context
 from spin_agent.shared.jobs import Spec, Stack, own_folder
@@ -111,12 +113,16 @@ class Job:
         tail: int | None = None,
         since: Duration | None = None,
         grep: str | None = None,
+        ranks: RankChoice = None,
     ) -> Iterator[LogLine]:
-        """Yield whole lines, merged by time. `tail` counts on each node; `since` is how long ago."""
-        for block in self.log_blocks(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep):
+        """Yield whole lines, merged by time. `ranks` are global: 3, "0,4-7" or range(8). `since` is how long ago.
+
+        `tail` counts on each node, or for each of the `ranks`.
+        """
+        for block in self.log_blocks(follow=follow, nodes=nodes, tail=tail, since=since, grep=grep, ranks=ranks):
             if not block.preview:
                 for text in block.data.decode(errors="replace").split("\n")[:-1]:
-                    yield LogLine(block.node, block.time, text)
+                    yield LogLine(block.node, block.time, text, block.rank)
 
     def log_blocks(
         self,
@@ -126,24 +132,30 @@ class Job:
         tail: int | None = None,
         since: Duration | None = None,
         grep: str | None = None,
+        ranks: RankChoice = None,
         raw: bool = False,
     ) -> Iterator[LogBlock]:
-        """Like `logs`, in bulk, with previews of unfinished lines. With `raw`, one node's stored bytes."""
-        chosen = self._choose(nodes)
-        if raw and (grep or (nodes is not None and len(chosen) > 1)):
-            raise UsageError("--raw gives one node's stored bytes", "Choose one with --nodes, and leave out --grep.")
+        """Like `logs`, in bulk, with previews of unfinished lines. With `raw`, one node's or rank's stored bytes."""
+        chosen, ranges = self._choose(nodes), rank_ranges.parse(ranks)
+        if raw and nodes is None and ranges is None:
+            chosen = chosen[:1]
+        if raw and (grep or (len(chosen) > 1 and not rank_ranges.is_one(ranges))):
+            raise UsageError(
+                "--raw gives one node's or rank's stored bytes",
+                "Choose one with --nodes or --rank, and leave out --grep.",
+            )
         pattern = _compile(grep) if grep else None
         ago = seconds(since)
         tail_of_matches = tail if pattern and not follow else None
         typing = raw and self._spec["terminal"] is not None
         linger = _SHORT_JOB if follow and self._just_started and not typing else 0.0
         start = None if ago is None else time.time() - ago
-        query = LogQuery(self.id, None if tail_of_matches else tail, start, raw, linger, typing)
+        query = LogQuery(self.id, None if tail_of_matches else tail, start, raw, linger, typing, ranges)
         with contextlib.ExitStack() as stack:
             following = stack.enter_context(self._waiter(delay=3 * linger)) if follow else None
-            blocks = merged(self._context, chosen[:1] if raw else chosen, query, following)
+            blocks = merged(self._context, chosen, query, following)
             blocks = matching(blocks, pattern) if pattern else blocks
-            yield from last_lines(blocks, tail_of_matches) if tail_of_matches else blocks
+            yield from last_lines(blocks, tail_of_matches, by_rank=bool(ranges)) if tail_of_matches else blocks
             if following:
                 self._ended = following.wait()
 

@@ -10,6 +10,7 @@ from tests.cluster import CONTROLLER
 from tests.formats import interface, sample
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*.tar.gz"))
+RANKED = ("ranked", "lone")  # the jobs that samples have from format 2 on
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name.partition(".")[0])
@@ -39,7 +40,7 @@ def test_todays_format_has_a_sample():
 
 def test_jobs_their_logs_and_their_outputs_open(stored):
     jobs = {job["name"]: job for job in stored.json("jobs")["jobs"]}
-    assert {name: (job["state"], job["exit_code"]) for name, job in jobs.items()} == {
+    assert {name: (job["state"], job["exit_code"]) for name, job in jobs.items() if name not in RANKED} == {
         "plain": ("succeeded", 0),
         "isolated": ("succeeded", 0),
         "crashed": ("failed", 7),
@@ -54,6 +55,15 @@ def test_jobs_their_logs_and_their_outputs_open(stored):
     stored.spin("pull", "--job", "isolated")
     pulled = stored.project / "spin-out" / jobs["isolated"]["id"] / "node1"
     assert {path.name: path.read_text() for path in pulled.iterdir()} == {"result": "result of node1\n"}
+
+
+@pytest.mark.parametrize("stored", SAMPLES[1:], indirect=True, ids=lambda path: path.name.partition(".")[0])
+def test_logs_open_by_rank_and_a_newer_layout_is_refused(stored):
+    shown = stored.spin("logs", "ranked", "--show-ranks").stdout
+    assert shown == "[node0] launching\n[node0 rank 0] rank 0\n[node0 rank 1] rank 1\n"
+    assert stored.spin("logs", "lone", "--rank", "0").stdout == "[node1] alone\n"
+    make_newer(stored, "streams.json")
+    assert "Upgrade spinctl" in stored.spin("logs", "ranked", code=None).stderr
 
 
 def test_a_workspace_still_knows_what_spin_wrote_and_set_up(stored):
