@@ -25,7 +25,7 @@ class Origin(TypedDict):
 
 
 class StoredSave(TypedDict):
-    order: list[Any]  # the highest is the newest
+    order: list[Any]  # the highest is the newest; empty if the node holds only chunks
     merged: bool  # its job ended in order, so the files on disk count
 
 
@@ -36,6 +36,7 @@ class Survey(TypedDict):
 
 class StoredFiles(TypedDict):
     payload: bytes  # the compressed manifest
+    times: dict[str, int]
 
 
 @operation(retry=True)
