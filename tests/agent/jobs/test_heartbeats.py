@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from spin.transport.credentials import make_credentials
+from spin_agent.jobs.supervise import heartbeats
 from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.jobs.supervise.heartbeats import Heartbeats
 from spin_agent.jobs.troubles import Troubles
@@ -84,6 +85,31 @@ def test_an_address_that_leads_to_another_member_is_given_nothing(links):
     for _ in range(5):
         links[2].post("n0", status_of("n2"))
         assert exchange(links, (1, 0)) == {(1, 0)}
+
+
+def test_a_member_that_refuses_where_it_was_is_reported_and_found_again_on_its_old_port(monkeypatch):
+    def link(name, port=None):
+        return Heartbeats(credentials, "job", name, NAMES, None, True, Troubles(), port)
+
+    def refusals():
+        for name in ("n0", "n2"):
+            caller.post(name, status_of("n1"))
+        caller.wait(0)
+        return caller.refusals()
+
+    monkeypatch.setattr(heartbeats, "_REFUSED_FOR", 0.5)
+    monkeypatch.setattr(heartbeats, "_WAIT_FOR_CALL", 0)
+    credentials = Credentials(make_credentials())
+    first, caller, stranger = map(link, NAMES)
+    caller.contacts = {"n0": first.contact, "n2": stranger.contact}
+    exchange([first, caller], (1, 0))
+    ports = first.contact["port"], stranger.contact["port"]  # it has never reached n2, so that may be a firewall
+    for end in [end for end in psutil.Process().net_connections() if end.laddr.port in ports]:
+        with socket.fromfd(end.fd, socket.AF_INET, socket.SOCK_STREAM) as same:
+            same.shutdown(socket.SHUT_RDWR)
+    assert wait_until(refusals, "the refusal") == {"n0"}
+    exchange([link("n0", ports[0]), caller], (1, 0))
+    assert caller.refusals() == set()
 
 
 def test_no_message_grows_with_the_job():
