@@ -8,7 +8,7 @@ import re
 import signal
 import threading
 import time
-from typing import Sequence
+from typing import Sequence, Tuple
 
 from spin_agent.shared.jobs import Stack
 from spin_agent.shared.paths import AGENT_ROOT
@@ -17,17 +17,38 @@ from spin_agent.system.processes import Process
 
 VARIABLE = "SPIN_STACKS"
 HOOK_FOLDER = os.path.join(AGENT_ROOT, "spin_agent", "worker")
+LIBRARY = re.compile(r".*/((site|dist)-packages|lib/python[0-9.]+)/")
 _TIMEOUT = 1.0
 _one_at_a_time = threading.Lock()  # all workers write to the same file
 
+Frame = Tuple[str, int, str]  # path, line, function
+
 
 def capture(node: str, alive: Sequence[Process], stacks_file: str, folder: str) -> list[Stack]:
+    workers = _workers([process for process in alive if _is_hooked(process.pid, stacks_file)])
+    return [
+        Stack(node=node, rank=rank, pid=pid, frames=[describe(frame, folder) for frame in read(pid, stacks_file)])
+        for rank, pid in sorted(workers, key=lambda pair: (pair[0] or 0, pair[1]))
+    ]
+
+
+def read(pid: int, stacks_file: str) -> list[Frame]:
+    """A process's stack, innermost first, even if it holds the GIL. Empty if it does not answer."""
     with _one_at_a_time:
-        workers = _workers([process for process in alive if _is_hooked(process.pid, stacks_file)])
-        return [
-            Stack(node=node, rank=rank, pid=pid, frames=_frames(_dump(pid, stacks_file), folder))
-            for rank, pid in sorted(workers, key=lambda pair: (pair[0] or 0, pair[1]))
-        ]
+        dump = _dump(pid, stacks_file) if _is_hooked(pid, stacks_file) else ""
+    return [
+        (path, int(line), function) for path, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
+    ]
+
+
+def describe(frame: Frame, folder: str) -> str:
+    path, line, function = frame
+    return f"{shorten(path, folder)}:{line} in {function}"
+
+
+def shorten(path: str, folder: str) -> str:
+    """Shorten a path, so that the same code reads the same on nodes that keep it in different places."""
+    return LIBRARY.sub("", path[len(folder) + 1 :] if path.startswith(f"{folder}/") else path)
 
 
 def _workers(pythons: list[Process]) -> list[tuple[int | None, int]]:
@@ -65,12 +86,3 @@ def _dump(pid: int, stacks_file: str) -> str:
         if text == before and text.endswith("\n"):
             break
     return text
-
-
-def _frames(dump: str, folder: str) -> list[str]:
-    """Shorten paths, so that the same code reads the same on nodes that keep it in different places."""
-    frames = []
-    for path, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', dump):
-        short = path[len(folder) + 1 :] if path.startswith(f"{folder}/") else path
-        frames.append(f"{re.sub(r'.*/((site|dist)-packages|lib/python[0-9.]+)/', '', short)}:{line} in {function}")
-    return frames
