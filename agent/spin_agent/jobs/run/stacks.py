@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -18,6 +19,7 @@ from spin_agent.system.processes import Process
 VARIABLE = "SPIN_STACKS"
 HOOK_FOLDER = os.path.join(AGENT_ROOT, "spin_agent", "worker")
 LIBRARY = re.compile(r".*/((site|dist)-packages|lib/python[0-9.]+)/")
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _TIMEOUT = 1.0
 _one_at_a_time = threading.Lock()  # all workers write to the same file
 
@@ -36,9 +38,13 @@ def read(pid: int, stacks_file: str) -> list[Frame]:
     """A process's stack, innermost first, even if it holds the GIL. Empty if it does not answer."""
     with _one_at_a_time:
         dump = _dump(pid, stacks_file) if _is_hooked(pid, stacks_file) else ""
-    return [
-        (path, int(line), function) for path, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
-    ]
+    return without_hook([(path, int(line), function) for path, line, function in _FRAME.findall(dump)])
+
+
+def without_hook(stack: Sequence[Frame]) -> list[Frame]:
+    """Leave out Spin's own frames: those that start a warm worker, and a debugger's."""
+    started = itertools.takewhile(lambda frame: not frame[0].endswith("/spin_agent/worker/warm/worker.py"), stack)
+    return [frame for frame in started if "/spin_agent/worker/" not in frame[0]]
 
 
 def describe(frame: Frame, folder: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from typing import Callable, Collection
 
 from spin_agent.jobs.run import stacks
 from spin_agent.jobs.run.attempt import Attempt
@@ -27,12 +26,12 @@ class RankMonitor:
     def __init__(self, attempt: Attempt, spec: Spec, node: str, folder: str, stacks_file: str) -> None:
         """Make this before the attempt starts."""
         self._attempt, self._node, self._folder, self._stacks_file = attempt, node, folder, stacks_file
-        self.paused_pids: Callable[[], Collection[int]] = tuple
         self._must_warn = spec["hang_timeout"] is not None
         self._trackers: dict[Worker, Tracker] = {}
         self._changed = threading.Condition()
         self._at_failure: tuple[float, list[RankEvidence]] | None = None
         self._noting_failure = threading.Lock()
+        attempt.failures.before_ending = self.note_failure
         workers = attempt.workers
         workers.on("register", self._registered)
         workers.on("reporter", self._connected)
@@ -62,6 +61,8 @@ class RankMonitor:
     def note_failure(self) -> list[RankEvidence]:
         """Keep the evidence as it is at the first sign of a failure, before the launcher ends the other ranks."""
         with self._noting_failure:
+            if not self._is_distributed():
+                return []
             if self._at_failure is None or time.monotonic() - self._at_failure[0] > _ENDING:
                 evidence = self._evidence(has_failed=True, signal_after=STANDSTILL)
                 self._at_failure = time.monotonic(), list(evidence.values())
@@ -69,7 +70,7 @@ class RankMonitor:
 
     def add_evidence(self, result: Outcome) -> None:
         """Store the evidence with an outcome, if some rank stood still. Call this before ending any process."""
-        if result["exit_code"] == 0 or not any((tracker.worker.world_size or 1) > 1 for tracker in self._ranks()):
+        if result["exit_code"] == 0 or not self._is_distributed():
             return
         if result["halted_by"] in ("stall", "hang"):
             self._ask(ASK_ENTRIES)
@@ -79,6 +80,9 @@ class RankMonitor:
             evidence = list(self._evidence(has_failed=False, signal_after=STANDSTILL).values())
         if any(one["still"] >= STANDSTILL for one in evidence):
             result["ranks"] = evidence
+
+    def _is_distributed(self) -> bool:
+        return any((tracker.worker.world_size or 1) > 1 for tracker in self._ranks())
 
     def _ranks(self) -> list[Tracker]:
         """For each rank its live process, or else the last that had it. A launcher's ranks hide Pythons without one."""
@@ -108,7 +112,7 @@ class RankMonitor:
                 limit = signal_after if tracker.requests or has_failed else 0.0
                 if tracker.silence(time.monotonic()) > limit:
                     signalled[tracker] = stacks.read(tracker.worker.pid, self._stacks_file)
-        paused = self.paused_pids()
+        paused = {pause["pid"] for pause in self._attempt.breakpoints.paused()}
         with self._changed:
             now = time.monotonic()
             return {

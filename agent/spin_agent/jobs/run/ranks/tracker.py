@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 
 from spin_agent.jobs.run.ranks import frames
 from spin_agent.jobs.run.ranks.recorder import History
-from spin_agent.jobs.run.stacks import Frame
+from spin_agent.jobs.run.stacks import Frame, without_hook
 from spin_agent.jobs.run.workers import Worker
 from spin_agent.shared.ranks.evidence import STANDSTILL, Activity, Condition, Profile, RankEvidence, unrecorded
 from spin_agent.shared.ranks.wording import name_line
@@ -25,7 +25,7 @@ class _Answer:
     """A pulse that has the recorder's entries. They are parsed only if someone looks."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
-        self.stack: list[Frame] = fields["stack"]
+        self.stack = without_hook(fields["stack"])
         self.gpu: int | None = fields["gpu"]
         self.profile: list[tuple[list[Frame], bool, float]] | None = fields["profile"]
         self._entries = fields["entries"]
@@ -83,7 +83,7 @@ class Tracker:
             requests.close()
 
     def hear(self, fields: Mapping[str, Any], now: float) -> None:
-        recorded, numbers, stack = fields["counters"], fields["numbers"], fields["stack"] or []
+        recorded, numbers, stack = fields["counters"], fields["numbers"], without_hook(fields["stack"] or [])
         self.is_counted = bool(numbers) and (None not in numbers or (bool(recorded) and set(numbers) == {None}))
         self._is_recorded = recorded is not None and (bool(recorded) or not any(numbers))
         # If nothing counts the collectives, only the stack shows movement.
@@ -197,7 +197,7 @@ def _profile(samples: Sequence[tuple[list[Frame], bool, float]], folder: str) ->
     total = sum(seconds for _, _, seconds in samples)
     profile = Profile(places={}, pending=sum(seconds for _, is_pending, seconds in samples if is_pending) / total)
     for stack, _, seconds in samples:
-        if place := frames.place(stack, folder):
+        if place := frames.place(without_hook(stack), folder):
             profile["places"][name_line(place)] = profile["places"].get(name_line(place), 0.0) + seconds / total
     return profile
 

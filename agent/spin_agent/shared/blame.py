@@ -23,7 +23,6 @@ def blame(rules: Rules, node: str, first: Outcome, outcomes: Sequence[Outcome]) 
     then = f"; {finding.message}" if finding else ""
     if first["halted_by"] == "hang":
         found = fault("hang", "hang", f"no collective moved for {rules['hang_timeout']:g} s{then}")
-        culprit = culprit or (None if finding else next(iter(evidence), None))
     elif finding is None or culprit is None:
         return None
     elif first["halted_by"] == "stall":
@@ -34,8 +33,9 @@ def blame(rules: Rules, node: str, first: Outcome, outcomes: Sequence[Outcome]) 
         return None
 
     cause: Cause = {"node": node, **found}
-    if culprit:
-        cause["lines"] = [f"rank {culprit['rank']} on {culprit['node']}:", *(f"  {one}" for one in culprit["frames"])]
+    other = next((one for one in evidence if one["rank"] not in suspects and one["frames"]), None)
+    for one in filter(None, (culprit, other)):
+        cause["lines"] += [f"rank {one['rank']} on {one['node']}:", *(f"  {frame}" for frame in one["frames"])]
     if finding and culprit:
         cause["node"], cause["worker"], cause["next_step"] = culprit["node"], culprit["rank"], _NEXT_STEPS[finding.kind]
         cause["detail"] = "mismatch" if finding.kind == "mismatch" else cause["detail"]
