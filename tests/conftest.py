@@ -14,11 +14,13 @@ from tests.cluster.kubernetes import SELECTOR
 from tests.cluster.schedulers import KINDS, Schedulers
 from tests.fake_gpus import FakeGpus
 from tests.forked_spinctl import ForkedSpinctl
+from tests.installed_agent import InstalledAgent
 from tests.stand_ins import StandIns
 from tests.untested import pytest_unconfigure  # noqa: F401
 from tests.world import World
 
 SHARED_NODES = 4
+QUICK_LOGINS = "KexAlgorithms curve25519-sha256\n"  # OpenSSH's post-quantum default costs ten times as much
 
 # A shell starts background commands with SIGINT ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -30,6 +32,14 @@ def require(missing):
         pytest.fail(f"this test must not skip in CI: {missing}")
     if missing:
         pytest.skip(missing)
+
+
+def new_cluster(kind, count, **options):
+    if kind is not LocalCluster:
+        options.setdefault("venv", sys.prefix)
+    if kind is NamespaceCluster:
+        options["sshd_options"] = QUICK_LOGINS + options.get("sshd_options", "")
+    return kind(count, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +64,7 @@ def shared_cluster():
 
         def get(kind):
             if kind not in clusters:
-                options = {} if kind is LocalCluster else {"venv": sys.prefix}
-                clusters[kind] = stack.enter_context(kind(SHARED_NODES, **options))
+                clusters[kind] = stack.enter_context(new_cluster(kind, SHARED_NODES))
             return clusters[kind]
 
         yield get
@@ -134,17 +143,25 @@ def ssh_world(open_world, shared_cluster):
         yield world
 
 
+@pytest.fixture(scope="session")
+def installed_agent(tmp_path_factory):
+    return InstalledAgent(tmp_path_factory.mktemp("agent"))
+
+
 @pytest.fixture
-def own_world(open_world):
-    """Make a world on a cluster of the test's own: `own_world(3, shared_home=True)`. All nodes are in the set."""
+def own_world(open_world, installed_agent):
+    """Make a world on a cluster of the test's own: `own_world(3, shared_home=True)`. All nodes are in the set.
+
+    The agent is installed but not running, unless the test says `installed=False` or logs in as another `user`.
+    """
     with contextlib.ExitStack() as stack:
 
-        def make(count=2, *, kind=NamespaceCluster, transport=None, **options):
+        def make(count=2, *, kind=NamespaceCluster, transport=None, installed=True, **options):
             if kind is NamespaceCluster:
                 require(NamespaceCluster.available(delay=bool(options.get("delay"))))
-            if kind is not LocalCluster:
-                options.setdefault("venv", sys.prefix)
-            cluster = stack.enter_context(kind(count, **options))
+            cluster = stack.enter_context(new_cluster(kind, count, **options))
+            if installed and not options.get("user"):
+                installed_agent.copy_to(cluster)
             return stack.enter_context(open_world(cluster, transport, count))
 
         yield make

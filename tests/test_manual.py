@@ -26,7 +26,7 @@ def readme_commands(program):
 
 @pytest.mark.slow
 def test_the_readmes_spinctl_commands_train_a_model_on_two_hosts(own_world):
-    world = own_world(2)
+    world = own_world(2, installed=False)
     *four_commands, init = readme_commands("spinctl")
     world.program([SPINCTL, *init[1:]], cwd=world.project.parent)
     project = world.project.parent / init[-1]

@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from . import processes
 
 CONTROLLER = "controller"
@@ -79,7 +77,7 @@ class Cluster(abc.ABC):
             is_master = " ".join(process.cmdline).startswith(f"ssh: {self.root}/")
             return (is_master and CONTROLLER in hosts) or process.environ.get(MARKER) in markers
 
-        marked = [process.pid for process in processes.describe(psutil.pids()) if belongs(process)]
+        marked = [process.pid for process in processes.describe(processes.recent_pids()) if belongs(process)]
         return [process.pid for process in processes.describe(processes.with_descendants(marked))]
 
     def _set_up_controller(self):

@@ -27,9 +27,19 @@ def describe(pids):
     return found
 
 
+def recent_pids():
+    """Those that began after this process did, as all of a cluster's have. psutil remembers when each began."""
+    began, pids = psutil.Process().create_time(), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.create_time() >= began:
+                pids.append(process.pid)
+    return pids
+
+
 def with_descendants(pids):
     children = {}
-    for pid in psutil.pids():
+    for pid in recent_pids():
         with contextlib.suppress(psutil.Error):
             children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
     family = list(pids)

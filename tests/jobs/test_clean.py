@@ -22,7 +22,7 @@ def names(world):
 def test_it_works_on_a_full_disk_even_if_the_agent_must_be_installed_first(own_world):
     world = own_world(2)
     cluster = world.cluster
-    cluster.run_on("node1", "mount -t tmpfs -o size=4m tmpfs /srv")
+    cluster.run_on("node1", "mount -t tmpfs -o size=6m tmpfs /srv")
     world.spin("run", "--push", "--all", "--isolate", "--name", "small", *sh("echo 1 > out"))
     world.spin("run", "--all", "--name", "loud", *sh("yes | head -c 5000000"), stdout=subprocess.DEVNULL)
     fill = "cat /dev/zero >> /srv/filler || true"

@@ -24,7 +24,7 @@ START_UP_FILES = [".bashrc", ".bash_profile", ".zshenv", ".config/fish/config.fi
 @pytest.mark.slow
 def test_any_login_shell_may_print_what_it_likes(own_world, shell, transport):
     require(not shutil.which(shell) and f"{shell} is not installed")
-    world = own_world(1, shell=shutil.which(shell), transport=transport)
+    world = own_world(1, shell=shutil.which(shell), transport=transport, installed=False)
     put(world.home("node0"), dict.fromkeys(START_UP_FILES, NOISE))
     by_hand = world.program(["ssh", "-F", world.cluster.ssh_config, "node0", "true"])
     assert by_hand.stdout.endswith("no final newline") and by_hand.stderr.endswith("no final newline")
@@ -45,7 +45,7 @@ def test_a_locked_down_host_is_enough(own_world, transport):
 
 def test_dropbear_serves_as_well_as_openssh(own_world, transport):
     require(not shutil.which("dropbear", path=SYSTEM_PATH) and "not installed: dropbear-bin")
-    world = own_world(2, transport=transport)
+    world = own_world(2, transport=transport, installed=False)
     for node in world.nodes:
         put(world.home(node), {".ssh/authorized_keys": world.cluster.credentials.authorized_keys.read_bytes()})
         world.cluster.run_on(node, "dropbearkey -t ed25519 -f /run/key; dropbear -r /run/key -p 2222 -P /run/pid")
@@ -64,7 +64,7 @@ def python38():
 
 def test_the_agent_runs_on_python_38(own_world):
     python = python38()
-    world = own_world(2, kind=LoopbackCluster, transport="asyncssh")
+    world = own_world(2, kind=LoopbackCluster, transport="asyncssh", installed=False)
     world.configure(python=python)
     check_everything_works(world)
     put(world.workspace("node0"), {"output": b"1"})

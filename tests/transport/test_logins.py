@@ -62,7 +62,7 @@ def test_a_login_that_is_slow_and_drops_once_is_retried(own_world, transport):
 
 @pytest.mark.parametrize("transport", ["openssh", pytest.param("asyncssh", marks=pytest.mark.slow)])
 def test_twenty_commands_at_once_each_start_one_job(own_world, transport):
-    world = own_world(1, transport=transport)
+    world = own_world(1, transport=transport, installed=False)
     runs = [world.start("run", "--", "sh", "-c", f"echo {number} >> starts") for number in range(20)]
     for run in runs:
         assert run.wait(280) == 0, run.stderr.read()
@@ -72,7 +72,7 @@ def test_twenty_commands_at_once_each_start_one_job(own_world, transport):
 
 @pytest.mark.slow
 def test_forty_nodes_behind_one_default_sshd(own_world, transport):
-    world = own_world(2, transport=transport)
+    world = own_world(2, transport=transport, installed=False)
     prepend_ssh_config(world, f"Host many*\n  HostName {world.cluster.address('node0')}\n  ProxyJump node1")
     world.configure(nodes="many[0-39]")
     assert world.spin("exec", "--", "echo", "here").stdout == "[many[0-39]] here\n"
@@ -80,7 +80,7 @@ def test_forty_nodes_behind_one_default_sshd(own_world, transport):
 
 
 def test_each_cause_gets_one_line_with_its_nodes_and_a_next_step(own_world, transport):
-    world = own_world(6, transport=transport)
+    world = own_world(6, transport=transport, installed=False)
     cluster, folder = world.cluster, world.cluster.ssh_config.parent
     write_key(folder / "wrong")
     (folder / "changed").write_text(f"{cluster.address('node2')} {write_key(folder / 'impostor')}")

@@ -1,6 +1,7 @@
 """What lingers between commands, and how it is replaced and ended."""
 
 import contextlib
+import functools
 import os
 import signal
 import stat
@@ -13,8 +14,9 @@ from tests.transport.hosts import logins, prepend_ssh_config
 
 
 @pytest.fixture(params=["local", "openssh", "asyncssh"])
-def fresh_world(request, own_world):
-    return own_world(2, kind=LocalCluster if request.param == "local" else NamespaceCluster, transport=request.param)
+def new_world(request, own_world):
+    kind = LocalCluster if request.param == "local" else NamespaceCluster
+    return functools.partial(own_world, 2, kind=kind, transport=request.param)
 
 
 def push(world, version):
@@ -39,8 +41,8 @@ def test_later_commands_neither_log_in_nor_run_ssh(own_world, tmp_path):
     assert [logins(world, node) for node in world.nodes] == [1, 1]
 
 
-def test_an_agent_lingers_is_replaced_if_killed_and_ends_on_disconnect(fresh_world):
-    world = fresh_world
+def test_an_agent_lingers_is_replaced_if_killed_and_ends_on_disconnect(new_world):
+    world = new_world()
     push(world, "1")
     first = agents(world)
     push(world, "2")
@@ -55,7 +57,7 @@ def test_an_agent_lingers_is_replaced_if_killed_and_ends_on_disconnect(fresh_wor
 
 
 def test_a_damaged_agent_is_installed_again(own_world):
-    world = own_world(2, kind=LocalCluster)
+    world = own_world(2, kind=LocalCluster, installed=False)
     push(world, "1")
     kill_agents(world)
     (source,) = world.cluster.root.glob("**/spin_agent/server/bridge.py")
@@ -93,8 +95,9 @@ def test_an_alias_that_now_means_another_machine_is_not_served_warm(own_world):
         assert world.spin("exec", "--", "hostname").stdout == f"[pod] {node}\n"
 
 
-def test_state_keys_and_sockets_are_private(fresh_world):
-    world, root = fresh_world, fresh_world.cluster.root
+def test_state_keys_and_sockets_are_private(new_world):
+    world = new_world(installed=False)
+    root = world.cluster.root
     world.write({"big": os.urandom(400_000)})
     world.spin("run", "--push", "--all", "--", "true", umask=0)
     home = world.cluster.home(CONTROLLER)
