@@ -16,7 +16,9 @@ from spin.jobs.conditions import LastSave
 from spin.jobs.info import JobInfo
 from spin.monitor.numbers import Point, Series
 from spin.monitor.overview import GpuLoad, NodeLoad, Overview
+from spin.monitor.progress import JobProgress
 from spin.reporter import human_time
+from spin_agent.shared.ranks.wording import name_time
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _STATE_STYLES = {"running": "green", "succeeded": "green", "failed": "bold red", "unknown": "red"}
@@ -137,24 +139,32 @@ def _jobs(overview: Overview, width: int, room: int | None) -> list[Text]:
     jobs = sorted((job for job in overview.jobs if job.state != "queued"), key=lambda job: job.id not in series)
     queued = [job.name or job.id for job in reversed(overview.jobs) if job.state == "queued"]
     ending = [Text(plain(f"{len(queued)} queued: {' '.join(queued)}"), "yellow")] if queued else []
-    spare = None if room is None else max(room - len(ending) - sum(1 + len(remarks(job)) for job in jobs), 0)
+    progress = {one.id: one for one in overview.progress}
+    findings = {one.id: one.finding for one in overview.progress if one.finding}
+    taken = len(ending) + len(findings) + sum(1 + len(remarks(job)) for job in jobs)
+    spare = None if room is None else max(room - taken, 0)
     share = None if spare is None else spare // max(len(series), 1)
     lines = []
     for job in jobs:
         own = series.get(job.id, {})
-        lines.append(_job_line(job, own, with_value=share == 0))
+        lines.append(_job_line(job, own, progress.get(job.id), with_value=share == 0))
+        if finding := findings.get(job.id):
+            style = "yellow" if finding.kind == "slow" else "bold red"
+            lines.append(Text(plain(f"  {finding.kind}: {finding.message}"), style))
         lines += [Text(plain(f"  {remark}"), "red" if job.cause else "yellow") for remark in remarks(job)]
         lines += _sparklines(dict(list(own.items())[:share]), width)
     return [*_cut(lines, room and max(room - len(ending), 1), "lines"), *ending]
 
 
-def _job_line(job: JobInfo, series: Series, with_value: bool) -> Text:
+def _job_line(job: JobInfo, series: Series, progress: JobProgress | None, with_value: bool) -> Text:
     step = max((points[-1] for points in series.values()), key=lambda p: (p.seconds, p.step or 0), default=None)
     parts = [
         Text(plain(f"{job.name} ({job.id})" if job.name else job.id), "bold"),
         Text(job.state, _STATE_STYLES.get(job.state, "yellow")),
         Text("" if job.state == "unknown" else duration(job)),
         Text(f"step {step.step:.0f}" if step and step.step is not None else ""),
+        Text(f"{name_time(progress.step)}/step" if progress and progress.step else ""),
+        Text(f"output {human_time(progress.quiet)} ago" if progress and progress.quiet is not None else ""),
         *(Text(f"{key} {_number(points[-1].value)}") for key, points in list(series.items())[: int(with_value)]),
         Text(_saved(job.saves) if job.saves else ""),
         Text(plain(f"{fold_names(node.name for node in job.nodes)}  {shlex.join(job.command)}"), "dim"),

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from spin.config import Node
-from spin.core.parallel import each
+from spin.core.parallel import each, start_each
 from spin.errors import SpinError, UsageError
 from spin.jobs.catalog import Catalog
 from spin.jobs.info import JobInfo
 from spin.monitor.metrics import JobMetrics, MetricsReader
+from spin.monitor.progress import JobProgress, ProgressReader
 from spin.reporter import Reporter
 from spin.transport.connections import retry_pause
 from spin.transport.context import Context
@@ -65,6 +66,7 @@ class Overview:
     nodes: list[NodeLoad]
     jobs: list[JobInfo]  # those that are not over, newest first; if there is none, the latest
     metrics: list[JobMetrics]
+    progress: list[JobProgress] = field(default_factory=list)  # of the running jobs
 
 
 def overviews(
@@ -91,6 +93,8 @@ class _Monitor:
         self._listed_at = 0.0
         self._readers: dict[str, MetricsReader] = {}
         self._metrics: dict[str, JobMetrics] = {}
+        self._watchers: dict[str, ProgressReader] = {}
+        self._progress: list[JobProgress] = []
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._crash: BaseException | None = None
@@ -120,7 +124,7 @@ class _Monitor:
             raise self._crash
         jobs, metrics = self._jobs, self._metrics
         nodes = [self._with_gpus(node, load) if load.state == "up" else load for node, load in self._loads.items()]
-        return Overview(nodes, jobs, [metrics[job.id] for job in jobs if job.id in metrics])
+        return Overview(nodes, jobs, [metrics[job.id] for job in jobs if job.id in metrics], self._progress)
 
     def close(self) -> None:
         self._closed.set()
@@ -185,10 +189,14 @@ class _Monitor:
             self._listed_for, self._listed_at = signature, time.monotonic()
         shown = {job.id: job for job in [job for job in self._jobs if job.state != "queued"][:_MOST_READ]}
         self._readers = {job: self._readers.get(job) or MetricsReader(job, _HISTORY) for job in shown}
+        self._watchers = {job: self._watchers.get(job) or ProgressReader() for job in shown}
+        running_jobs = [job for job in shown if shown[job].state == "running"]
+        progress = start_each(running_jobs, lambda job: self._watchers[job].read(context, shown[job]))
         read = each(shown, lambda job: self._readers[job].read(context, shown[job])).values
         # What a node logged before it was lost stays on the screen.
         kept = {job: metrics for job, metrics in self._metrics.items() if job in shown}
         self._metrics = {**kept, **{job: metrics for job, metrics in read.items() if metrics.series}}
+        self._progress = list(progress().values.values())
 
     def _on_lost_nodes(self, listed: Sequence[JobInfo]) -> list[JobInfo]:
         """The jobs whose nodes are all down. They stay on the screen, as `unknown`."""
