@@ -83,7 +83,7 @@ def remarks(info: JobInfo) -> list[str]:
 
 
 def headline(cause: Cause) -> str:
-    if cause.kind == "timeout":
+    if cause.kind in ("timeout", "hang"):  # the message says who
         return cause.message
     who = cause.node if cause.worker is None else f"{cause.node} (worker rank {cause.worker})"
     happened = _WHAT_HAPPENED.get(cause.detail)
