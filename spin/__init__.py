@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from spin.jobs.info import JobInfo
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
+    from spin.jobs.ranks import Ranks
     from spin.jobs.terminal import Terminal
     from spin.monitor.metrics import JobMetrics
     from spin.monitor.overview import Overview
@@ -62,6 +63,7 @@ __all__ = [
     "ProvisionResult",
     "PullResult",
     "PushResult",
+    "Ranks",
     "Reporter",
     "SetConfig",
     "SpinError",
@@ -93,6 +95,7 @@ _LAZY = {
     "ProvisionResult": "provision",
     "PullResult": "sync.pull",
     "PushResult": "sync.results",
+    "Ranks": "jobs.ranks",
     "SetConfig": "config",
     "Stacks": "jobs.job",
     "Status": "nodes.status",

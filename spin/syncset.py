@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
     from spin.jobs.rank_ranges import RankChoice
+    from spin.jobs.ranks import Ranks
     from spin.jobs.submit import RunSettings
     from spin.jobs.terminal import Terminal
     from spin.monitor.metrics import JobMetrics
@@ -271,6 +272,10 @@ class SyncSet:
         from spin.jobs.lookup import find_job_to_stop
 
         return find_job_to_stop(self._context, job).stop(grace)
+
+    def ranks(self, job: str | None = None) -> Ranks:
+        """Show why a job is stuck or slow: what each rank does, and which one holds up the others."""
+        return self.job(job).ranks()
 
     def stacks(self, job: str | None = None) -> Stacks:
         """Show where each of a job's Python workers is."""

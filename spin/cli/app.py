@@ -20,6 +20,7 @@ COMMANDS = {
     "run": ["run", "task"],
     "logs": ["logs"],
     "jobs": ["jobs", "wait", "stop", "stacks"],
+    "ranks": ["ranks"],
     "debug": ["attach"],
     "nodes": ["status", "exec", "shell", "clean", "disconnect"],
     "doctor": ["doctor"],

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from spin.config import Node, select_nodes
 from spin.config.arguments import Duration, NodeChoice, seconds, selector
-from spin.errors import StillRunning, UsageError, combine
+from spin.errors import SpinError, StillRunning, UsageError, combine
 from spin.jobs import rank_ranges
 from spin.jobs.catalog import Catalog
+from spin.jobs.hang_watch import warning_of_hangs
 from spin.jobs.info import JobInfo
 from spin.jobs.logs import LogBlock, LogLine, LogQuery, last_lines, matching, merged
 from spin.jobs.rank_ranges import RankChoice
@@ -26,6 +27,7 @@ from spin_agent.shared.verdict import group_stacks
 
 if TYPE_CHECKING:
     from spin.jobs.breakpoints import Breakpoint, Debugger
+    from spin.jobs.ranks import Ranks
     from spin.jobs.terminal import Terminal
     from spin.sync.pull import PullResult
 
@@ -153,6 +155,8 @@ class Job:
         query = LogQuery(self.id, None if tail_of_matches else tail, start, raw, linger, typing, ranges)
         with contextlib.ExitStack() as stack:
             following = stack.enter_context(self._waiter(delay=3 * linger)) if follow else None
+            if follow:
+                stack.enter_context(warning_of_hangs(self._context, self.id, self._nodes))
             blocks = merged(self._context, chosen, query, following)
             blocks = matching(blocks, pattern) if pattern else blocks
             yield from last_lines(blocks, tail_of_matches, by_rank=bool(ranges)) if tail_of_matches else blocks
@@ -169,7 +173,15 @@ class Job:
             self._context.connections, self._nodes[0], self.id, self.log_blocks(follow=True, raw=True), self.wait
         )
 
+    def ranks(self) -> Ranks:
+        """What each rank does, and which one hangs or lags. Of a job that has ended, what was stored then."""
+        from spin.jobs.ranks import examine
+
+        self._require_hook()
+        return examine(self._context, self.info())
+
     def stacks(self) -> Stacks:
+        self._require_hook()
         answers = self._context.connections.call_each(self._nodes, jobs.stacks(job=self.id))
         if not answers.values:
             answers.all()
@@ -209,6 +221,10 @@ class Job:
         chosen = nodes_to_merge(context, self.id, located) if merge and nodes is None else self._choose(nodes)
         options = PullOptions(own_folder(self._spec), destination, dry_run, force, live, merge)
         return pull(context, chosen, located or None, options)
+
+    def _require_hook(self) -> None:
+        if not self._spec["worker_hook"]:
+            raise SpinError(f"job {self.id} has the worker hook switched off", "Run it without `worker_hook: false`.")
 
     def _waiter(self, delay: float = 0.0) -> contextlib.closing[JobWaiter]:
         just_heard, self._just_started = self._just_started, False

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
 from spin_agent.shared.saves import Saves
+
+if TYPE_CHECKING:
+    from spin_agent.shared.ranks.evidence import RankEvidence
 
 Role = Literal["job", "task", "setup"]
 HaltReason = Literal["failure", "stall", "hang", "timeout", "stopped"]  # why Spin ends a job's processes
@@ -132,13 +135,17 @@ class Stack(TypedDict):
     frames: list[str]  # innermost first; empty if the process did not answer
 
 
-class Outcome(TypedDict):
-    """How one member's part of an attempt ended."""
-
+class _Outcome(TypedDict):
     exit_code: int | None  # None: it never ran, or was not seen to end
     halted_by: HaltReason | None
     fault: Fault | None
     stacks: list[Stack]
+
+
+class Outcome(_Outcome, total=False):
+    """How one member's part of an attempt ended."""
+
+    ranks: list[RankEvidence]  # if any of them stood still then
 
 
 class _Fault(TypedDict):
