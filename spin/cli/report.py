@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import datetime
-import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from spin.cli import terminal
-from spin.cli.prefixer import Prefixer
 from spin.config import fold_names
 from spin.reporter import human_time
 
 if TYPE_CHECKING:
     from spin.jobs.info import Cause, JobInfo
-    from spin.jobs.logs import LogBlock
 
 _WHAT_HAPPENED = {
     "exception": "raised an exception",
@@ -22,20 +18,6 @@ _WHAT_HAPPENED = {
     "node-lost": "was lost",
     "stall": "stalled",
 }
-
-
-def print_blocks(blocks: Iterable[LogBlock], raw: bool = False) -> None:
-    prefix = Prefixer(terminal.has_colour(sys.stdout))
-    previewed: dict[str, bytes] = {}
-    for block in blocks:
-        data = block.data
-        if block.preview:
-            previewed[block.node] = data
-        elif block.node in previewed:
-            data = data.removeprefix(previewed.pop(block.node))  # the line ended just as it was shown
-        if data:
-            sys.stdout.buffer.write(data if raw else prefix(block.node, data))
-            sys.stdout.buffer.flush()
 
 
 def announce_end(info: JobInfo) -> int:
