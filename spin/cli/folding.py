@@ -18,7 +18,7 @@ _NATIVE_FRAME = b"frame #"
 _PREFIX = rb"(?:\[[A-Za-z_]{1,40}\d{1,9}\]:){1,2} ?|"  # from torch, and from torchrun --tee
 _TORCHRUN = rb"torch\.distributed\.elastic\.\S*\.(ChildFailedError|SignalException)\b"
 _LOST_PEER = (
-    rb"(RuntimeError|torch\.distributed\.\w+): .{0,400}?"
+    rb"(RuntimeError: .{0,200}?(?:gloo|NCCL)|torch\.distributed\.\w+:).{0,400}?"  # not the script's own connections
     rb"(Connection (closed|reset) by (remote )?peer|Broken pipe|[Ff]ailed to recv|remote process exited)"
 )
 _IN_SUMMARY = rb"\s|$|-{5}|\[\d+\]:|Failures:|Root Cause|.* FAILED$"
@@ -59,12 +59,14 @@ class _Folder:
         is_busy = self._held or block.node in self._rules_left
         if block.preview or not (is_busy or _HEADER in block.data or _NATIVE_FRAME in block.data):
             yield block
-        elif lines := [kept for line in block.data.split(b"\n")[:-1] for kept in self._take(block, line)]:
+            return
+        if lines := [kept for line in block.data.split(b"\n")[:-1] for kept in self._take(block, line)]:
             yield block._replace(data=b"\n".join(lines) + b"\n")
+        yield from self.release(float("-inf"))
 
     def release(self, before: float) -> Iterator[LogBlock]:
-        """Give up waiting for the rest of what began before a time."""
-        for key in [key for key, held in self._held.items() if held.block.time < before]:
+        """Stop waiting for the rest of what began before a time, and of C++ frames, which no line ends."""
+        for key in [key for key, held in self._held.items() if held.is_native or held.block.time < before]:
             held = self._held.pop(key)
             yield held.block._replace(data=b"\n".join(self._unless_repeated(held, b"")) + b"\n")
 

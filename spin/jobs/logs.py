@@ -70,9 +70,13 @@ def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: 
     first_answers_due = math.inf if following is None else 0.0 if query.linger else time.monotonic() + _FIRST_ANSWER
     merge = _Merge(len(nodes), first_answers_due)
     readers = [_Reader(context, node, query, following, merge, number) for number, node in enumerate(nodes)]
+    ranks_due = time.monotonic() + _FIRST_ANSWER if following and query.ranks else math.inf
     try:
         while (ready := merge.take()) is not None:
             yield from ready
+            if time.monotonic() > ranks_due and all(reader.has_answered for reader in readers):
+                ranks_due = math.inf
+                _check_ranks(context, query, readers)
             if not ready and following and (lost := following.given_up()) and merge.is_waiting_only_for(nodes, lost):
                 break
         cut_short = [reader for number, reader in enumerate(readers) if reader.error or number in merge.unfinished]
@@ -85,20 +89,24 @@ def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: 
         names = fold_names(reader.node.name for reader in cut_short)
         why = next((f": {reader.error.cause}" for reader in cut_short if isinstance(reader.error, Refused)), "")
         context.reporter.warn(f"{names}: the last of its output could not be read{why}")
-    elif query.ranks:
-        _check_ranks(query.job, query.ranks, nodes, set().union(*(reader.ranks for reader in readers)))
+    else:
+        _check_ranks(context, query, readers)
 
 
-def _check_ranks(job: str, chosen: list[list[int]], nodes: Sequence[Node], known: set[int]) -> None:
+def _check_ranks(context: Context, query: LogQuery, readers: list[_Reader]) -> None:
     """Silence must not pass for the output of a rank that is not there."""
-    if not any(first <= rank <= last for first, last in chosen for rank in known):
-        where = fold_names(node.name for node in nodes)
-        next_step = (
-            f"Choose among ranks {rank_ranges.spell(rank_ranges.parse(known) or [])}."
-            if known
-            else "Leave out --rank. Only a Python that has started with Spin's hook, and prints to the log, has one."
-        )
-        raise UsageError(f"job {job} has no log of rank {rank_ranges.spell(chosen)} on {where}", next_step)
+    known = {rank for reader in readers for rank in reader.ranks}
+    if not query.ranks or any(first <= rank <= last for first, last in query.ranks for rank in known):
+        return
+    where = fold_names(reader.node.name for reader in readers)
+    problem = f"job {query.job} has no log of rank {rank_ranges.spell(query.ranks)} on {where}"
+    others = rank_ranges.spell(rank_ranges.parse(known or None) or [])
+    if any(reader.is_running for reader in readers):
+        context.reporter.warn(f"{problem} so far{f'; it has ranks {others}' if others else ''}")
+    elif others:
+        raise UsageError(problem, f"Choose among ranks {others}.")
+    else:
+        raise UsageError(problem, "Leave out --rank. Only a Python with Spin's hook that prints to the log has one.")
 
 
 def matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:
@@ -194,6 +202,7 @@ class _Reader:
         self.node = node
         self.error: SpinError | None = None  # while the node does not answer
         self.ranks: set[int] = set()  # those that the node has a log of
+        self.has_answered = self.is_running = False
         self._context, self._query, self._following = context, query, following
         self._merge, self._number = merge, number
         self._cursor = Cursor(attempt=0, offsets={}) if query.tail is None and query.since is None else None
@@ -242,6 +251,7 @@ class _Reader:
         self._cursor, self._shared_rank = output["next"], output["shared_rank"]
         self._linger, self._is_behind, self.error = 0.0, output["more"], None
         self.ranks.update(output["ranks"], [] if self._shared_rank is None else [self._shared_rank])
+        self.has_answered, self.is_running = True, not output["final"]
         if output["final"] and self._following:
             self._following.heard(self.node, output["final"])
 

@@ -24,7 +24,7 @@ from spin_agent.links.session import Session
 from spin_agent.shared import records, rpc, verdict
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame, encode
-from spin_agent.shared.jobs import outcome
+from spin_agent.shared.jobs import outcome, upgraded_spec
 from spin_agent.shared.paths import NodePaths
 
 
@@ -33,7 +33,7 @@ class Nodes:
 
     def __init__(self, folder, count):
         self.names = names = [f"node{number:03}" for number in range(count)]
-        self.spec = {
+        stored = {
             **dict.fromkeys(["name", "task", "snapshot", "git", "terminal"]),
             "id": "job",
             "folder": "job",
@@ -53,7 +53,9 @@ class Nodes:
             "master_port": 1,
             "env": {},
             "secrets": [],
+            "lost_after": 12,
         }
+        self.spec = upgraded_spec(stored)
         self.paths = {name: NodePaths(name, f"{folder}/{name}", f"{folder}/{name}/state") for name in names}
         self.away, self.sizes = set(), []
         for name in names:
@@ -89,7 +91,7 @@ class Nodes:
         try:
             return rpc.result_of(Frame(json.loads(json.dumps(reply.header)), reply.payload)).header
         except AgentError as error:
-            raise Refused(error.cause, error.next_step, error.code) from None
+            raise Refused(error.cause, error.next_step, error.code, nodes=[node.name]) from None
 
     def call_each(self, nodes, request):
         return each(nodes, lambda node: self.call(node, request))

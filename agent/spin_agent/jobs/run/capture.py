@@ -174,6 +174,8 @@ class Capture:
         with contextlib.ExitStack() as stack:
             for descriptor in message.descriptors:
                 stack.callback(os.close, descriptor)
+            if worker.gone_at:
+                return
             reply, replaced = message.descriptors
             ours = [self._writing, *self._pipes]
             is_direct = any(os.path.sameopenfile(replaced, descriptor) for descriptor in ours)
