@@ -11,6 +11,7 @@ from spin_agent.jobs import lifelines
 from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, all_folders, running_in
 from spin_agent.jobs.output.reading import LogReader
+from spin_agent.jobs.ranks_service import RanksService
 from spin_agent.jobs.supervise import control
 from spin_agent.links.session import Session
 from spin_agent.shared.errors import AgentError
@@ -40,6 +41,7 @@ class JobService:
             **jobs.witness.served_by(self._witness),
             **jobs.stacks.served_by(self._stacks),
             **CleanService(self._node_paths).handlers(),
+            **RanksService(self._node_paths).handlers(),
         }
 
     def _running(self) -> jobs.Running:

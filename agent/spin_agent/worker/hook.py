@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
-PARTS = ("failures", "output", "import_time")
+PARTS = ("failures", "output", "import_time", "collectives")
 LAUNCHER_PARTS = ("failures", "torchrun_tee")
 C10D = "torch.distributed.distributed_c10d"
 
