@@ -12,7 +12,9 @@ from spin.cli.output import print_json, print_line, print_table
 from spin.cli.report import announce_end, duration, explain_failure, remarks, unsafe_saves
 from spin.config import fold_names
 from spin.errors import SpinError
+from spin.jobs.conditions import Progress
 from spin.jobs.info import JobInfo
+from spin.reporter import human_time
 from spin_agent.shared.verdict import describe_stacks
 
 
@@ -68,6 +70,7 @@ def _describe(info: JobInfo) -> None:
         "started": f"{info.started.astimezone():%Y-%m-%d %H:%M:%S}",
         "time": None if info.state == "unknown" else duration(info),
         "attempt": info.attempt,
+        **(_progress(info.progress) if info.progress else {}),
         "snapshot": info.snapshot,
         "git": git,
         "saves": info.checkpoints and f"{shlex.join(info.checkpoints)}: {info.saves or 'none yet'}",
@@ -86,6 +89,17 @@ def _describe(info: JobInfo) -> None:
     print_table(["RANK", "NODE", "STATE", "EXIT"], rows)
     for line in ["", *explain_failure(info)] if info.cause else []:
         print_line(line)
+
+
+def _progress(progress: Progress) -> dict[str, str]:
+    from spin_agent.shared.ranks.wording import name_time
+
+    finding = progress.finding
+    return {
+        "pace": f"{name_time(progress.step)} a step" if progress.step else "",
+        "output": "" if progress.quiet is None else f"{human_time(progress.quiet)} ago",
+        "finding": f"{finding.kind}: {finding.message}" if finding else "",
+    }
 
 
 @command("wait")

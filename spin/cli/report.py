@@ -60,7 +60,13 @@ def unsafe_saves(info: JobInfo) -> str | None:
 
 def remarks(info: JobInfo) -> list[str]:
     """What a list of jobs should say of this one besides its state, the most pressing first."""
-    found = [info.cause and headline(info.cause), info.waiting_for, None if info.is_over else unsafe_saves(info)]
+    finding = info.progress and info.progress.finding
+    found = [
+        info.cause and headline(info.cause),
+        info.waiting_for,
+        finding and f"{finding.kind}: {finding.message}",
+        not info.is_over and unsafe_saves(info),
+    ]
     return [str(remark) for remark in found if remark]
 
 

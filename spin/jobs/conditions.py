@@ -1,4 +1,4 @@
-"""How a job is doing, beyond its state: what it waits for, and how safe its checkpoints are.
+"""How a job is doing, beyond its state: what it waits for, how safe its saves are, and whether it gets anywhere.
 
 Members report times by their own clocks. `clocks` says how far ahead of ours each one is.
 """
@@ -9,11 +9,15 @@ import datetime
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from spin.config import fold_names
 from spin.reporter import human_size, human_time
 from spin_agent.shared import saves
 from spin_agent.shared.jobs import Report
+
+if TYPE_CHECKING:
+    from spin_agent.shared.ranks.evidence import Kind
 
 _WAITING = {
     "nodes": "waiting for {nodes}",
@@ -64,6 +68,20 @@ class LastSave:
         copies = f"{self.copies} copies" if self.copies > 1 else "1 copy"
         safe = "safe " if self.copies > 1 else ""
         return f"last {safe}save {human_time(self.age)} ago, {copies} (number {self.number}, {size})"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    ranks: list[int]  # empty if all wait and none is to blame, as when the network has stopped
+    message: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: float | None  # seconds that a step takes, judging by the collectives
+    quiet: float | None  # seconds since any node's last output
+    finding: Finding | None
 
 
 def waiting_of(reports: Mapping[str, Report], clocks: Mapping[str, float]) -> Waiting | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from spin.jobs import unlinked
-from spin.jobs.conditions import LastSave, Waiting, last_save_of, moment, waiting_of
+from spin.jobs.conditions import LastSave, Progress, Waiting, last_save_of, moment, waiting_of
 from spin_agent.shared import verdict as verdicts
 from spin_agent.shared.jobs import FaultKind, FinalNodeState, FinalState, Report, Spec, Verdict
 from spin_agent.shared.verdict import Evidence
@@ -63,6 +63,7 @@ class JobInfo:
     not_restarted: str | None = None  # why a failed job with --restarts was not started again
     checkpoints: list[str] = field(default_factory=list)
     saves: LastSave | None = None
+    progress: Progress | None = None  # of a running job, in a listing
 
     @property
     def is_over(self) -> bool:

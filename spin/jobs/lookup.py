@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from spin.config import Node, SetConfig, fold_names
 from spin.config.arguments import NodeChoice, chosen_nodes
+from spin.core.parallel import each
 from spin.errors import name_some
 from spin.jobs.catalog import Catalog, JobList
+from spin.jobs.conditions import Progress
 from spin.jobs.job import Job
 from spin.jobs.missing_files import advised
 from spin.transport.context import Context
@@ -33,11 +35,25 @@ def find_job_to_stop(context: Context, reference: str | None) -> Job:
 
 
 def list_jobs(context: Context, reference: str | None) -> JobList:
+    """With the progress of those that run. Only for a job that is named are its ranks asked, and advice sought."""
     catalog = Catalog(context)
     listing = catalog.listing(reference)
-    if reference is None:
-        return listing
-    return replace(listing, jobs=[advised(context, catalog.specs[job.id], job) for job in listing.jobs])
+
+    def progress_of(job: str) -> Progress:
+        from spin.jobs.ranks import examine_nodes
+
+        names = {node.name for node in running[job].nodes} - catalog.errors.keys()
+        nodes = [node for node in context.members if node.name in names]
+        found = examine_nodes(context, job, nodes, "known" if reference is None else "entries")
+        steps = [rank.step for rank in found.ranks if rank.step]
+        return Progress(sorted(steps)[len(steps) // 2] if steps else None, found.quiet, found.finding)
+
+    running = {job.id: job for job in listing.jobs if job.state == "running" and not job.waiting_for}
+    progress = each(running, progress_of).values
+    jobs = [replace(job, progress=progress.get(job.id)) for job in listing.jobs]
+    if reference is not None:
+        jobs = [advised(context, catalog.specs[job.id], job) for job in jobs]
+    return replace(listing, jobs=jobs)
 
 
 def find_place(context: Context, job: str | None, nodes: NodeChoice) -> tuple[Sequence[Node], str | None]:

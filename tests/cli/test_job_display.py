@@ -10,7 +10,7 @@ from spin.cli import jobs
 from spin.cli.dashboard import frame
 from spin.cli.output import print_json
 from spin.cli.report import explain_failure
-from spin.jobs.conditions import last_save_of, moment, waiting_of
+from spin.jobs.conditions import Finding, Progress, last_save_of, moment, waiting_of
 from spin.jobs.info import Cause, JobInfo, JobNode
 from spin.monitor.overview import Overview
 
@@ -54,6 +54,13 @@ def test_what_a_job_waits_for_comes_from_its_latest_attempt(capsys):
     waiting = waiting_of({"gpu0": report(0, "back-off"), "gpu1": report(1, "nodes")}, {"gpu1": 10})
     for view in views(job(waiting_for=waiting), capsys):
         assert f"waiting for gpu2, until {moment(NOW + 300).astimezone():%H:%M:%S} (5m00s from now)" in view
+
+
+def test_a_running_job_shows_its_pace_its_last_output_and_a_finding(capsys):
+    finding = Finding("hang", [5], "rank 5 (gpu0) has not entered all_reduce #1042")
+    described, row, _ = views(job(progress=Progress(0.25, 94, finding)), capsys)
+    assert "pace:     250 ms a step\noutput:   1m34s ago\n" in described
+    assert all(f"hang: {finding.message}" in view for view in (described, row))
 
 
 def test_a_failure_ends_with_its_place_why_it_was_not_restarted_and_the_next_step():
