@@ -10,10 +10,11 @@ from spin.config import Node
 from spin.core.parallel import Results, each
 from spin.errors import SpinError, UsageError, combine, name_some
 from spin.jobs.info import JobInfo, describe, missing_report
+from spin.jobs.outages import help_once
 from spin.jobs.recent import RecentJobs
 from spin.jobs.troubles import warn_of_troubles
 from spin.transport.context import Context
-from spin_agent.shared.jobs import Report, Spec
+from spin_agent.shared.jobs import Report, Spec, may_rejoin
 from spin_agent.shared.operations.jobs import Listing, list_jobs
 
 
@@ -35,6 +36,7 @@ class Catalog:
         request = list_jobs(project=context.project.name, only=[job] if job else None, full=False)
         self._take(context.connections.call_each(asked.values(), request))
         self._fetch_full_reports(asked)
+        self._help_through_outages(asked)
 
         answered = asked.keys() - self.errors.keys()
         if self.errors:
@@ -76,6 +78,14 @@ class Catalog:
                 return
             self._take(each(wanted, ask))
             wanted.clear()
+
+    def _help_through_outages(self, nodes: dict[str, Node]) -> None:
+        for job, spec in self.specs.items():
+            reports = self._reports[job]
+            if may_rejoin(spec) and not all(report["over"] for report in reports.values()):
+                silent = {name for name in spec["members"] if name in self.errors}
+                help_once(self._context, spec, nodes, reports, silent)
+        self._fetch_full_reports(nodes)
 
     @property
     def of_interest(self) -> list[JobInfo]:

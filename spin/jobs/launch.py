@@ -12,6 +12,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -60,7 +61,9 @@ class Launch:
         self._pusher = pusher
         self._members = members
         self._options = options
+        self._remembered = Remembered(context, members.ranks)
         self._compares_project = False
+        self._reading: Future[str | None] | None = None
 
     def run(self, *, push: bool, compare_project: bool) -> Spec:
         """With `compare_project`, the user is warned if the project is not what the nodes hold."""
@@ -68,13 +71,17 @@ class Launch:
         self._compares_project = compare_project
         spec = self._submit_assuming(push)
         if spec is None:
+            receivers = [*members.all, *context.config.spares]
+            if members.spares:  # what a job needs or resumes from is on its own nodes, and not on a spare
+                members.connect(self._connections, may_replace=not (self._options.needs or self._options.from_job))
+                receivers = members.all
             if push:
-                pushed = self._pusher.push(list(dict.fromkeys([*members.all, *context.config.spares])))
+                pushed = self._pusher.push(list(dict.fromkeys(receivers)))
                 self._options = dataclasses.replace(self._options, snapshot=pushed.snapshot)
             members.require_ranks(parallel.each(members.all, self._connections.link))
             found = Preflight(context, members, self._options, self._start_alone).run()
-            if not members.spares:
-                Remembered(context, members.ranks, self._pusher.last_snapshot()).write(found)
+            if not (members.spares or members.absent):
+                self._remembered.write(found, self._pusher.last_snapshot())
             spec = self._submit(self._spec(found), found.routes)
         if spec["snapshot"] and self._project_differs_from(spec["snapshot"]):
             context.reporter.warn("the project has changed since the last push; this job runs what was pushed")
@@ -84,7 +91,7 @@ class Launch:
     def _submit_assuming(self, push: bool) -> Spec | None:
         """Skip the preflight if the last one is remembered. Whether a spare is there must be asked each time."""
         context, ranks = self._context, self._members.ranks
-        found = Remembered(context, ranks, self._pusher.last_snapshot()).read()
+        found = self._remembered.read(self._pusher.last_snapshot())
         if found is None or self._members.spares or (push and context.config.spares):
             return None
         connecting = parallel.start_each(ranks, functools.partial(self._connections.link, unconfirmed=True))
@@ -109,16 +116,17 @@ class Launch:
     def _spec(self, found: Findings) -> Spec:
         root = self._context.project.root
         if self._compares_project and Clone.around(root):
-            self._project_snapshot.exception()  # reading the project also notes whether it has been committed since
+            futures.wait([self._read_project()])  # reading it also notes whether it has been committed since
         return build_spec(self._context, self._members, self._options, found, git_state_of(root, found.snapshot))
 
-    @functools.cached_property
-    def _project_snapshot(self) -> Future[str | None]:
-        return parallel.start(self._pusher.current_snapshot)
+    def _read_project(self) -> Future[str | None]:
+        """Start to work out the project's snapshot, unless that has begun."""
+        self._reading = self._reading or parallel.start(self._pusher.current_snapshot)
+        return self._reading
 
     def _project_differs_from(self, snapshot: str) -> bool:
         try:
-            return self._compares_project and self._project_snapshot.result() != snapshot
+            return self._compares_project and self._read_project().result() != snapshot
         except SpinError:  # a file that cannot be read; the next push says which
             return False
 
@@ -141,7 +149,7 @@ class Launch:
             with unlinked.relaying_notices(self._connections, spec, nodes):
                 submitting = parallel.start_each(nodes, submit)
                 if self._compares_project:
-                    self._project_snapshot.done()  # starts reading the project, while the nodes work
+                    self._read_project()  # while the nodes work
                 importlib.import_module("spin.jobs.job")  # needed next, and free while the replies are on their way
                 results = submitting()
             replies = self._require_success(results, assuming)
@@ -165,7 +173,7 @@ class Launch:
                 contacts[peer.name] = at_its_address(peer, routes.contacts[peer.name], routes.loopback)
             if node != leader:  # so that every start tests the address that torch will use
                 contacts[leader.name] = {**contacts[leader.name], "addresses": [routes.master_addresses[leader.name]]}
-        has_peers = bool(contacts) or any(need["contact"] for need in spec["needs"])
+        has_peers = bool(contacts or self._members.absent) or any(need["contact"] for need in spec["needs"])
         params = node_params(self._context, node, self._connections.pem if has_peers else None, self._options.secrets)
         assumed = start.Assumed(contact=routes.contacts.get(node.name), setup=setup_of(self._context))
         return start.Submission(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from spin.config import Node, select_nodes
 from spin.core.parallel import each
@@ -11,14 +12,14 @@ from spin.transport.context import Context
 from spin_agent.shared.operations import start
 
 
-def place(context: Context, choice: str, gpus: int) -> tuple[Node, ...]:
+def place(context: Context, choice: str, gpus: int, env: Mapping[str, str] | None = None) -> tuple[Node, ...]:
     """`choice` is "all", "any[:N]", or names and positions. `gpus` is how many each node must have."""
     if match := re.fullmatch(r"any(?::(\d{1,6}))?", choice):
-        return _least_busy(context, int(match[1] or 1), gpus)
+        return _least_busy(context, int(match[1] or 1), gpus, env or {})
     return select_nodes(context.config, None if choice == "all" else choice)
 
 
-def _least_busy(context: Context, count: int, gpus: int) -> tuple[Node, ...]:
+def _least_busy(context: Context, count: int, gpus: int, env: Mapping[str, str]) -> tuple[Node, ...]:
     nodes, connections = context.config.nodes, context.connections
     if not 0 < count <= len(nodes):
         raise UsageError(f"any:{count} does not fit {context.config.name}", f"Ask for 1 to {len(nodes)} nodes.")
@@ -26,7 +27,11 @@ def _least_busy(context: Context, count: int, gpus: int) -> tuple[Node, ...]:
     def ask(node: Node) -> start.Load:
         config, base_env = context.config, connections.transport.base_env(node)
         request = start.load(
-            workdir=context.workdir, base_env=base_env, activate=config.activate, env={**config.env}, of_gpus=gpus > 0
+            workdir=context.workdir,
+            base_env=base_env,
+            activate=config.activate,
+            env={**config.env, **env},
+            of_gpus=gpus > 0,
         )
         return connections.call(node, request)
 

@@ -38,22 +38,21 @@ def setup_of(context: Context) -> start.Setup | None:
 class Remembered:
     """The findings of the last preflight on these nodes."""
 
-    def __init__(self, context: Context, ranks: Sequence[Node], last_pushed: str | None) -> None:
-        self._ranks = ranks
-        self._last_pushed = last_pushed
+    def __init__(self, context: Context, ranks: Sequence[Node]) -> None:
+        self._ranks = tuple(ranks)
         self._file = CacheFile("preflight", context.config.name, context.workdir, tuple(ranks))
 
-    def read(self) -> Findings | None:
+    def read(self, last_pushed: str | None) -> Findings | None:
         record = self._file.read()
         # What the nodes held then, which may be someone else's push; unless this machine has pushed since.
-        snapshot = record["held"] if record and record["pushed"] == self._last_pushed else self._last_pushed
+        snapshot = record["held"] if record and record["pushed"] == last_pushed else last_pushed
         if snapshot and len(self._ranks) == 1:
             return Findings(snapshot, alone(self._ranks[0]))
         return Findings(snapshot, Routes(*record["routes"])) if snapshot and record else None
 
-    def write(self, findings: Findings) -> None:
+    def write(self, findings: Findings, last_pushed: str | None) -> None:
         """Routes with a problem are tested every time, so that it is said every time, and its end is noticed."""
-        record = {"pushed": self._last_pushed, "held": findings.snapshot, "routes": tuple(findings.routes)}
+        record = {"pushed": last_pushed, "held": findings.snapshot, "routes": tuple(findings.routes)}
         self._file.write({} if findings.routes.problem else record)
 
 
@@ -131,4 +130,6 @@ class Preflight:
             if options.torch_env and not routes.master_reached:  # a script may hide a launcher, with a port of its own
                 warning += ". Ranks that try to meet will wait until torch gives up, unless their own port is open"
             self._context.reporter.warn(warning)
+        if self._members.absent and len(self._members.all) == 1:
+            return routes._replace(loopback=False)  # so that the others can reach it when they come
         return routes

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from spin.config import Node
+from spin.core.parallel import each
 from spin.errors import SpinError
 from spin.transport.connections import Connections
 from spin_agent.shared.jobs import Report, Spec
@@ -16,6 +18,7 @@ from spin_agent.shared.rpc import in_background
 from spin_agent.shared.verdict import Evidence, succeeded
 
 POLL = 1.0  # seconds between a node's reports, which stand in for its heartbeats
+_WITNESSES = 3  # nodes that record all lost members; the others record one, or the bytes would grow quadratically
 
 
 def needs_watching(spec: Spec) -> bool:
@@ -56,12 +59,15 @@ class FailureWatch:
                 if not (present and (lost or self._has_failed)):
                     self._changed.wait(POLL / 4)
                     continue
-            request = jobs.stop(job=self._spec["id"], reason="failure", grace=None, lost=lost)
-            told = self._connections.call_each(present, request)
+            told = each(present, functools.partial(self._stop, lost, present[:_WITNESSES]))
             with self._changed:
                 for node in told.values:
                     self._untold.pop(node.name, None)
             closed.wait(POLL if told.errors else 0)
+
+    def _stop(self, lost: list[str], witnesses: Sequence[Node], node: Node) -> None:
+        named = lost if node in witnesses else lost[:1]
+        self._connections.call(node, jobs.stop(job=self._spec["id"], reason="failure", grace=None, lost=named))
 
     def _lost(self) -> list[str]:
         """Silence counts only while some node answers. Otherwise it is this machine that is away."""

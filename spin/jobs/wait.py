@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from spin.config import Node
 from spin.errors import Gone, Refused, SpinError
 from spin.jobs import unlinked
+from spin.jobs.conditions import Waiting, waiting_of
 from spin.jobs.info import JobInfo, describe, missing_report
+from spin.jobs.outages import OutageHelp
 from spin.jobs.troubles import warn_of_troubles
 from spin.transport.connections import retry_pause
 from spin.transport.context import Context
@@ -17,8 +19,9 @@ from spin_agent.shared.jobs import Report, Spec
 from spin_agent.shared.operations import jobs
 from spin_agent.shared.rpc import in_background
 
-_POLL = 5.0
+_POLL, _POLL_IN_OUTAGE = 5.0, 2.0
 _TIMEOUT = 60.0  # seconds to wait for an unreachable node after all the others finish, unless they have lost it
+_NEW_DEADLINE = 30.0  # seconds by which a job's wait must grow to be mentioned again
 _LATE = 2.0  # seconds by which a lost node's answer may be overdue; its connection takes far longer to time out
 
 
@@ -44,6 +47,8 @@ class JobWaiter:
         self._result: JobInfo | None = None
         self._crash: Exception | None = None  # what ended a thread, for `wait` to raise
         self._closed, self._is_wanted = threading.Event(), threading.Event()
+        self._help = OutageHelp(context, spec, self._nodes, following=True)
+        self._waits = _WaitNotes(context, spec)
         self._failures = unlinked.FailureWatch(context.connections, spec, nodes)
         if unlinked.needs_watching(spec):
             self._start(self._failures.run, self._closed)
@@ -72,9 +77,14 @@ class JobWaiter:
             self._conclude()
             return self._given_up
 
+    def may_readmit(self) -> bool:
+        """Whether a member that has no record of the job may yet be given it."""
+        return bool(self._spec["restarts"]) and self._result is None and not self._is_decided
+
     def heard(self, node: Node, report: Report) -> None:
         warn_of_troubles(self._context.reporter, self._spec["id"], {node.name: report})
         self._failures.heard(node.name, report)
+        self._help.heard(node.name, report)
         with self._changed:
             if self._silent_since.pop(node.name, None) is not None:
                 self._context.reporter.note(f"{node.name}: connected again")
@@ -83,8 +93,11 @@ class JobWaiter:
                 self._finish(node, report)
             elif node.name not in self._finished:
                 self._due[node.name] = time.monotonic() + self._interval + _LATE
+        self._waits.heard(node.name, report)
 
     def close(self) -> None:
+        if self._result is None:
+            self._help.unfollow()
         self._closed.set()
         self._is_wanted.set()
 
@@ -144,6 +157,8 @@ class JobWaiter:
                 report = self._context.connections.call(
                     node, jobs.await_job(job=self._spec["id"], wait=wait, full=full)
                 )
+                self.heard(node, report)
+                report = self._offer_help(node, report)
             except SpinError as error:
                 if self._closed.is_set():
                     return
@@ -151,12 +166,29 @@ class JobWaiter:
                 pause = retry_pause(error, pause)
                 self._closed.wait(pause if self._should_ask(node) else 0)
             else:
-                self.heard(node, report)
-                wait, pause, last_heard = self._interval, 0.25, time.monotonic()
+                wait = min(self._interval, _POLL_IN_OUTAGE) if self._help.is_wanted_by(report) else self._interval
+                pause, last_heard = 0.25, time.monotonic()
+
+    def _offer_help(self, node: Node, report: Report) -> Report:
+        """Each node's own thread does this, so that one which has just been cut off holds up no other."""
+        if self._closed.is_set() or report["over"]:
+            return report
+        for admitted in self._help.readmit(node, report):
+            with self._changed:
+                self._finished.pop(admitted.name, None)
+                self._due[admitted.name] = time.monotonic() + _LATE
+            self._start(self._poll, admitted, 0.0, False)
+        if self._help.is_wanted_by(report) or (self._help.is_following and not report["queued"]):
+            report = self._help.advise(node, report)
+            self.heard(node, report)
+        return report
 
     def _missed(self, node: Node, error: SpinError, last_heard: float) -> None:
+        code = error.code if isinstance(error, Refused) else None
+        self._waits.forget(node.name)
         with self._changed:
-            if isinstance(error, Refused) and error.code in ("unknown-job", "damaged", "newer"):
+            self._help.missed(node.name, has_no_record=code == "unknown-job")
+            if code in ("unknown-job", "damaged", "newer"):
                 self._finish(node, None)
                 return
             if isinstance(error, Gone):
@@ -178,3 +210,36 @@ class JobWaiter:
         # Once no answer is due, each wake-up goes through all nodes. So silent nodes that come back cause only one.
         if self._due.pop(node.name, None) is not None or not self._silent_since:
             self._changed.notify_all()
+
+
+class _WaitNotes:
+    """Says what the job waits for, each time that this changes."""
+
+    def __init__(self, context: Context, spec: Spec) -> None:
+        self._context, self._spec = context, spec
+        self._reports: dict[str, Report] = {}
+        self._said: Waiting | None = None
+        self._lock = threading.Lock()
+
+    def heard(self, name: str, report: Report) -> None:
+        with self._lock:
+            earlier = self._reports[name]["waiting_for"] if name in self._reports else None
+            self._reports[name] = report
+            if report["waiting_for"] == earlier:
+                return
+            in_order = {member: self._reports[member] for member in self._spec["members"] if member in self._reports}
+            waiting = waiting_of(in_order, self._context.connections.clock_offsets())
+            if waiting and not (self._said and (waiting.what, waiting.nodes) == (self._said.what, self._said.nodes)):
+                self._context.reporter.note(f"job {self._spec['id']} is {waiting}")
+            elif waiting and self._said and _is_much_later(waiting, self._said):
+                self._context.reporter.note(f"job {self._spec['id']} is still {waiting}")
+            self._said = waiting
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            self._reports.pop(name, None)
+
+
+def _is_much_later(new: Waiting, old: Waiting) -> bool:
+    """Members' clocks and timers differ by a little, which is no news."""
+    return new.until is not None and (old.until is None or (new.until - old.until).total_seconds() > _NEW_DEADLINE)

@@ -1,7 +1,6 @@
 """Jobs that look after themselves: nothing here keeps a controller attached while the fault plays out."""
 
 import os
-import re
 import time
 from pathlib import Path
 
@@ -153,7 +152,7 @@ def test_a_follower_does_not_wait_for_a_node_that_was_lost(own_world):
 
 def test_the_halves_of_an_even_split_both_end_and_give_one_account(own_world):
     world = own_world(2)
-    world.configure(lost_after="3s")
+    world.configure(lost_after="3s", rejoin_within="1s")
     job = start(world, "--restarts", "1", *sh(SLEEP))
     world.cluster.isolate_peers()
     await_no_processes(world)
@@ -175,20 +174,15 @@ def test_of_two_nodes_the_one_that_the_controller_lost_too_stays_blamed(own_worl
 
 
 @pytest.mark.slow
-def test_by_default_a_hiccup_is_survived_and_a_pulled_cable_is_not(own_world):
+def test_by_default_an_outage_of_half_a_minute_is_survived(own_world):
     world = own_world(3)
     job = start(world, *sh(SLEEP))
-    world.cluster.cut("node0")
-    time.sleep(5)
-    world.cluster.heal("node0")
-    time.sleep(12)  # by now it would have been declared lost
-    assert len(world.job_processes()) == 3
     world.cluster.cut("node1")
-    await_no_processes(world)
+    time.sleep(25)
     world.cluster.heal("node1")
-    info = world.json("wait", job, code=125)
-    assert blamed(info) == ("node1", "node-lost")
-    assert float(re.search(r"for (\d+) s", info["cause"]["message"])[1]) < 15
+    wait_until(lambda: not world.json("jobs", job)["waiting_for"], "node1 to be heard", timeout=120)
+    assert len(world.job_processes()) == 3
+    world.spin("stop", job)
 
 
 @pytest.fixture

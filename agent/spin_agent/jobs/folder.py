@@ -3,6 +3,7 @@
 spec.json       what was asked for
 state.json      what this node knows; there from the moment that the job starts
 attempt-<n>/    the output of each attempt in which this node held a rank
+membership.json what this node needs to come back to the job, while that runs
 reserve         disk space kept for the state, in case the job fills the disk
 """
 
@@ -14,7 +15,7 @@ import os
 import time
 from typing import Any, Iterator
 
-from spin_agent.jobs import backup
+from spin_agent.jobs import backup, membership
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import AttemptPlan, Spec, State, upgraded_spec, upgraded_state
@@ -74,6 +75,7 @@ class JobFolder:
         reserve, stored = f"{self.path}/reserve", {**state, "troubles": _lasting(state["troubles"])}
         if state["over"]:
             records.remove(reserve)
+            membership.remove(self.path)
         try:
             records.write_record(f"{self.path}/state.json", stored)
         except OSError as error:
@@ -168,7 +170,7 @@ def first_state(spec: Spec, node: str, workspace: str, marker: str, socket: str)
         log_sizes={},
         workspace=workspace,
         marker=marker,
-        supervisor=(processes.boot_id(), os.getpid(), processes.birth(os.getpid())),
+        supervisor=this_process(),
         socket=socket,
         troubles=[],
         waiting_for=None,
@@ -177,6 +179,10 @@ def first_state(spec: Spec, node: str, workspace: str, marker: str, socket: str)
         incarnation=0,
         lacks=None,
     )
+
+
+def this_process() -> tuple[str, int, str | None]:
+    return processes.boot_id(), os.getpid(), processes.birth(os.getpid())
 
 
 def all_folders(node_paths: NodePaths) -> Iterator[JobFolder]:

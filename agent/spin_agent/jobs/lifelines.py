@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from typing import Iterator
+from typing import Callable, Iterator
 
 from spin_agent.shared.rpc import in_background
 
@@ -23,16 +23,16 @@ def exit_of(job: str) -> threading.Event | None:
 
 
 @contextlib.contextmanager
-def lifeline(job: str) -> Iterator[int]:
+def lifeline(job: str, on_exit: Callable[[], object] | None = None) -> Iterator[int]:
     """Yield the descriptor to hand to a job's supervisor."""
     ours, theirs = os.pipe()
     _held[ours] = job
     exited = _exits[job] = threading.Event()
     try:
-        in_background(_await_exit, ours, exited)
+        in_background(_await_exit, ours, exited, on_exit)
     except RuntimeError:  # no thread can be started
         os.close(theirs)
-        _await_exit(ours, exited)
+        _await_exit(ours, exited, None)
         raise
     try:
         yield theirs
@@ -40,8 +40,12 @@ def lifeline(job: str) -> Iterator[int]:
         os.close(theirs)
 
 
-def _await_exit(pipe: int, exited: threading.Event) -> None:
+def _await_exit(pipe: int, exited: threading.Event, on_exit: Callable[[], object] | None) -> None:
     os.read(pipe, 1)
-    _exits.pop(_held.pop(pipe), None)
+    job = _held.pop(pipe)
+    if _exits.get(job) is exited:  # else a successor has another
+        del _exits[job]
     os.close(pipe)
     exited.set()
+    if on_exit:
+        on_exit()

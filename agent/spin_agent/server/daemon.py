@@ -12,15 +12,18 @@ from typing import Any
 
 from spin_agent.doctor.service import DoctorService
 from spin_agent.gateway.service import Gateway, GatewayService
-from spin_agent.jobs import lifelines
+from spin_agent.jobs import lifelines, outages
 from spin_agent.jobs.folder import running_in
+from spin_agent.jobs.resume import ResumeService
 from spin_agent.jobs.service import JobService
 from spin_agent.jobs.submit.pending_jobs import PendingJobs
 from spin_agent.jobs.submit.service import StartService
+from spin_agent.jobs.warm import service as warm
 from spin_agent.links.service import PeerService
 from spin_agent.links.session import Session
 from spin_agent.server import memory
 from spin_agent.server.commands import MachineService
+from spin_agent.server.debuggers import DebuggerService
 from spin_agent.shared import loopback, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame, ProtocolError
@@ -55,6 +58,8 @@ class Agent:
     def serve(self, listener: socket.socket) -> None:
         """Accept connections. Survive a shortage of descriptors, threads or memory, since queued jobs live here."""
         memory.tune()
+        with contextlib.suppress(RuntimeError):  # without a thread, jobs come back when they are asked about
+            in_background(outages.bring_back, self._node_paths)
         listener.settimeout(HEARTBEAT_INTERVAL)
         last_failure = ""
         while True:
@@ -126,13 +131,18 @@ class Agent:
             **session.streams.handlers(),
             **SyncService(session, self._relay, lambda workspace: running_in(self._node_paths, workspace)).handlers(),
             **BrowseService(session, self._relay).handlers(),
+            **ResumeService(session, self._relay).handlers(),
             **GatewayService(session, self._gateway, self._login).handlers(),
             **StartService(self._node_paths, self._login, self._pending, self._peers).handlers(),
             **JobService(session).handlers(),
+            **DebuggerService(session).handlers(),
+            **warm.handlers(),
+            **outages.OutageService(session, self._login).handlers(),
         }
 
     def _retire(self) -> None:
         """Exit when the last session and supervisor end, however long that takes. Do nothing if jobs remain."""
+        warm.end_parents()
         self._dismissed = not self._has_jobs()
 
     def _has_jobs(self) -> bool:
@@ -144,7 +154,7 @@ class Agent:
         now = time.monotonic()
         if self._dismissed and self._has_jobs():
             self._dismissed = False  # after a job, peers may still ask how it ended
-        if self._sessions or lifelines.has_supervisors() or not self._pending.is_empty():
+        if self._sessions or lifelines.has_supervisors() or not self._pending.is_empty() or warm.has_parents():
             self._idle_since = now
             return False
         dismissed = self._dismissed or self._gateway.is_spent()
@@ -164,6 +174,7 @@ class Agent:
                     records.remove(self._socket_path)
             with contextlib.suppress(OSError):
                 nvidia_smi.kill_all()
+                warm.close()
             os._exit(0)
 
 

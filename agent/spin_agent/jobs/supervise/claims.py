@@ -11,6 +11,7 @@ import os
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from spin_agent.shared.errors import AgentError
+from spin_agent.shared.jobs import Spec
 from spin_agent.shared.paths import runtime_dir
 from spin_agent.system import gpus
 from spin_agent.system.gpus import Device, users, visibility
@@ -85,6 +86,10 @@ def take(free: Sequence[Device], count: int, holder: str, vendor: str | None) ->
         unless_complete.pop_all()
     env = {**visibility.naming(vendor, taken), **(_BUS_ORDER if vendor == "nvidia" else {})} if taken else {}
     return Claim([device.number for device in taken], descriptors, env)
+
+
+def name_of(spec: Spec) -> str:
+    return f"job {spec['id']} of {spec['owner']}"
 
 
 def release(descriptors: Sequence[int]) -> None:
