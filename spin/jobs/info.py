@@ -151,11 +151,12 @@ def _verdict(
     clocks: Mapping[str, float],
 ) -> Verdict | None:
     """Every node that answers has finished. None means that the job may live on among those that do not."""
-    if best and (best["state"] != "failed" or 2 * best["witnesses"] > len(spec["members"])):
+    waits = spec["rejoin_within"] > 0  # then members give a verdict only when nothing else can follow
+    if best and (waits or best["state"] != "failed" or 2 * best["witnesses"] > len(spec["members"])):
         return best
     lost = unlinked.lost_members(reports)
     unheard = {name for name in ranks if name in silent and name not in lost}
-    could_restart = attempt < spec["restarts"] and 2 * len(silent) > len(spec["members"])
+    could_restart = attempt < spec["restarts"] and (bool(silent) if waits else 2 * len(silent) > len(spec["members"]))
     if could_restart or (unheard and spec["keep_going"] and not best):
         return None
     if best:
