@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -20,6 +21,7 @@ from spin.jobs.variables import warn_of_unexpanded
 from spin.sync.push import Pusher
 from spin.transport.context import Context
 from spin_agent.shared.jobs import Spec, own_folder
+from spin_agent.shared.manifest import is_within
 
 if TYPE_CHECKING:
     from spin.jobs.catalog import Catalog
@@ -72,7 +74,10 @@ class Submission:
         with as_start_errors():
             ranks = self._nodes(None, options)
             self._announce_and_push([(ranks, options)])
-            return self._handle(self._launch(ranks, options, first=True))
+            folder = os.urandom(4).hex()
+            with self._carrying(ranks, options.checkpoints, folder if options.isolate else None) as carried:
+                options = dataclasses.replace(options, carried=carried, folder=folder) if carried else options
+                return self._handle(self._launch(ranks, options, first=True))
 
     def run_tasks(self, names: Sequence[str], arguments: Sequence[str], rerun: bool) -> list[Job]:
         """Start the named tasks, and the needs that they lack. Those that must wait are held by the nodes."""
@@ -113,14 +118,25 @@ class Submission:
             raise UsageError(f"-it is for one task, and these would run: {', '.join(steps)}", "Run its needs first.")
         self._announce_and_push(list(steps.values()))
         isolate = any(options.isolate for _, options in steps.values())
-        folder = os.urandom(4).hex() if len(steps) > 1 else None
+        folder = os.urandom(4).hex()
+        saving = list(dict.fromkeys(node for ranks, options in steps.values() if options.checkpoints for node in ranks))
+        paths = checkpoint_paths.checked(self._context, [one for _, step in steps.values() for one in step.checkpoints])
+        with self._carrying(saving, paths, folder if isolate else None) as carried:
+            named = folder if len(steps) > 1 or carried else None
+            for name, (ranks, options) in steps.items():
+                steps[name] = ranks, dataclasses.replace(options, isolate=isolate, folder=named, carried=carried)
+            return self._start_in_turn(steps, awaited)
+
+    def _start_in_turn(
+        self, steps: dict[str, tuple[Sequence[Node], RunOptions]], awaited: dict[str, list[Spec]]
+    ) -> list[Job]:
         started: list[Spec] = []
         try:
             for name, (ranks, options) in steps.items():
                 needs = [spec for need in self._context.config.tasks[name].needs for spec in awaited[need]]
                 # Tasks of one command take turns at the GPUs.
                 waits = options.gpus > 0 and (options.waits or any(spec["gpus"] for spec in started))
-                options = dataclasses.replace(options, isolate=isolate, folder=folder, needs=needs, waits=waits)
+                options = dataclasses.replace(options, needs=needs, waits=waits)
                 started.append(self._launch(ranks, options, first=not started))
                 awaited[name] = started[-1:]
         except BaseException:
@@ -174,7 +190,11 @@ class Submission:
     def _nodes(self, default: str | None, options: RunOptions) -> Sequence[Node]:
         choice = selector(self._settings.get("nodes"))
         if choice is None and self._earlier:  # in their order there, which a spare may have changed
-            return [place(self._context, node.name, 0)[0] for node in self._catalog.find(self._earlier["id"]).nodes]
+            earlier, by_name = self._catalog.find(self._earlier["id"]), {one.name: one for one in self._context.members}
+            if gone := [node.name for node in earlier.nodes if node.name not in by_name]:
+                cause = f"job {earlier.id} ran on {fold_names(gone)}, which the set no longer has"
+                raise UsageError(cause, "Say where to resume it, with --nodes or --all.")
+            return [by_name[node.name] for node in earlier.nodes]
         choice = (default or "0") if choice is None else choice
         if choice not in self._places:
             self._places[choice] = place(self._context, choice, 0 if options.gpus_optional else options.gpus)
@@ -192,15 +212,29 @@ class Submission:
         if self._settings.get("push") and len(steps) > 1:  # a single job brings its push along
             self._pushed = self._pusher.push(list(members | dict.fromkeys(self._context.config.spares))).snapshot
 
+    def _carrying(
+        self, ranks: Sequence[Node], paths: Sequence[str], folder: str | None
+    ) -> contextlib.AbstractContextManager[Sequence[str]]:
+        """Bring checkpoints that nodes outside the job may hold. The value is the paths that were filled so."""
+        others = set(self._earlier["members"] if self._earlier else (node.name for node in self._context.members))
+        if folder and not self._earlier:  # a new isolated folder starts without outputs
+            paths = [path for path in paths if is_within(path, self._context.config.shared)]
+        if not paths or others <= {node.name for node in ranks}:
+            return contextlib.nullcontext(())
+        from spin.jobs.resume.gather import gathered
+
+        from_job = self._earlier["id"] if self._earlier else None
+        return gathered(self._context, self._catalog, from_job, ranks, list(paths), folder)
+
     def _launch(self, ranks: Sequence[Node], options: RunOptions, first: bool) -> Spec:
         if first and self._earlier:
-            self._warn_of_missing_outputs(self._catalog.find(self._earlier["id"]), ranks)
+            self._warn_of_missing_outputs(self._catalog.find(self._earlier["id"]), ranks, options)
         members = Members(ranks, self._spares(ranks, options), self._context.reporter)
         launch = Launch(self._context, self._pusher, members, dataclasses.replace(options, snapshot=self._pushed))
         pushes = bool(self._settings.get("push"))
         return launch.run(push=pushes and not self._pushed, compare_project=first and not pushes)
 
-    def _warn_of_missing_outputs(self, earlier: JobInfo, ranks: Sequence[Node]) -> None:
+    def _warn_of_missing_outputs(self, earlier: JobInfo, ranks: Sequence[Node], options: RunOptions) -> None:
         warn, theirs = self._context.reporter.warn, {node.name for node in earlier.nodes}
         if not earlier.is_over:
             warn(f"job {earlier.id} is not over; its outputs are copied as they are now")
@@ -212,8 +246,15 @@ class Submission:
                 f"{name_some(newly_shared)} became `shared` after job {earlier.id}, so what that job wrote there is "
                 f"not copied; `pull --job {earlier.id}` fetches it"
             )
-        if strangers := [node.name for node in ranks if node.name not in theirs]:
-            warn(f"job {earlier.id} did not run on {fold_names(strangers)}, so its outputs are not there")
+        others = [node.name for node in ranks if node.name not in theirs]
+        members = self._catalog.specs[earlier.id]["members"] if earlier.attempt else ()
+        outputs = "outputs other than its checkpoints" if options.checkpoints else "outputs"
+        remedy = "" if options.checkpoints else "; `--checkpoints PATH` brings a path along"
+        if replaced := [name for name in others if name in members]:
+            where = fold_names(replaced)
+            warn(f"the last attempt of job {earlier.id} was not on {where}, so its {outputs} may be old there{remedy}")
+        if strangers := [name for name in others if name not in members]:
+            warn(f"job {earlier.id} did not run on {fold_names(strangers)}, so its {outputs} are not there{remedy}")
 
     def _spares(self, ranks: Sequence[Node], options: RunOptions) -> list[Node]:
         return [node for node in self._context.config.spares if options.restarts and node not in ranks]
