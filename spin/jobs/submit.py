@@ -197,7 +197,8 @@ class Submission:
             return [by_name[node.name] for node in earlier.nodes]
         choice = (default or "0") if choice is None else choice
         if choice not in self._places:
-            self._places[choice] = place(self._context, choice, 0 if options.gpus_optional else options.gpus)
+            gpus = 0 if options.gpus_optional else options.gpus
+            self._places[choice] = place(self._context, choice, gpus, options.env)
         return self._places[choice]
 
     def _announce_and_push(self, steps: Sequence[tuple[Sequence[Node], RunOptions]]) -> None:
