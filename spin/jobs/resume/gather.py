@@ -75,7 +75,8 @@ def _gather(
     earlier = None
     own: Sequence[str | None] = [None]
     if job and job.checkpoints:
-        earlier = Earlier(job.checkpoints, [node.name for node in job.nodes], job.ended and job.ended.timestamp())
+        ended = job.ended.timestamp() if job.ended else None
+        earlier = Earlier(job.checkpoints, [node.name for node in job.nodes], ended)
         if job.saves and job.saves.conflicts:
             own = earlier.last_ranks[: len(ranks)]
     choices = [choose(surveys, earlier, context.connections.clock_offsets(), name) for name in own]
