@@ -113,6 +113,7 @@ print(f"attempt {ATTEMPT}, rank {RANK}: starts after step {first}")
 barrier()
 for step in range(first + 1, STEPS + 1):
     time.sleep(float(os.environ.get("PACE", 0.05)))
+    barrier()  # a training step
     save(step)
     if happens(step, "pause") or happens(step, "save-on-term"):
         pause(step)

@@ -26,7 +26,7 @@ from spin_agent.shared.jobs import AttemptPlan, Spec
 from spin_agent.shared.rpc import in_background
 
 _KEEPERS = 3  # members that record each generation
-_QUIET, _LONGEST_WAIT = 0.05, 0.3  # a pause lets a save's last renames and deletions into it
+_QUIET, _LONGEST_WAIT = 0.05, 0.1  # a pause lets a save's last renames and deletions into it
 _LOGS_ALONE, _LOGS_AMONG_SAVES = 5.0, 60.0  # seconds between generations in which only logs have changed
 _RETRY = 10.0
 _OVERDUE = 60.0  # seconds after which the user is told that a save is not safe yet

@@ -62,8 +62,8 @@ class Member:
         tree.refuse_links_out(self._spec["shared"])
         return tree
 
-    def watch(self, marker: str) -> Watcher:
-        self.watcher = Watcher(self._tree, marker, self._baseline)
+    def watch(self) -> Watcher:
+        self.watcher = Watcher(self._tree, self._baseline)
         return self.watcher
 
     def note_activity(self, paths: Iterable[str]) -> None:

@@ -30,14 +30,14 @@ _UNWATCHED = "its checkpoints could not be watched"
 
 
 class Checkpoints:
-    def __init__(self, spec: Spec, me: str, workspace: str, folder: str, marker: str, troubles: Troubles) -> None:
+    def __init__(self, spec: Spec, me: str, workspace: str, folder: str, troubles: Troubles) -> None:
         if len(spec["members"]) > 1 and not spec["linked"]:
             raise AgentError(
                 "checkpoints are copied between the nodes, and these cannot reach each other",
                 "Open some ports and name them in `peer_ports:` (`spinctl doctor` tests them), or drop --checkpoints.",
             )
         self.notices = Notices()
-        self._spec, self._me, self._marker, self._troubles = spec, me, marker, troubles
+        self._spec, self._me, self._troubles = spec, me, troubles
         self._calls = Calls(me)
         self._member = Member(spec, workspace, folder, self._calls)
         self._leader: Leader | None = None
@@ -86,7 +86,7 @@ class Checkpoints:
         if reason := halted():
             self._is_interrupted = reason in ("stopped", "timeout") and self._restored < turn
         elif not (self.notices.summary and self.notices.summary["shared"]):
-            self._watcher = self._member.watch(self._marker)
+            self._watcher = self._member.watch()
             in_background(self._watch, self._watcher)
             in_background(self._report, self._watcher, plan)
 

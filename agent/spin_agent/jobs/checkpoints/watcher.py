@@ -35,12 +35,12 @@ def signature(status: os.stat_result) -> tuple[int, int]:
 class Watcher:
     """Hold `changed` to call `look` or to read the attributes. It is notified when the activity changes."""
 
-    def __init__(self, tree: Tree, marker: str, restored: Files) -> None:
+    def __init__(self, tree: Tree, restored: Files) -> None:
         self.changed = threading.Condition()
         self.moves: list[tuple[str, str | None]] = []  # of folders, since the last generation
         self.writes = Writes(functools.lru_cache(maxsize=1 << 15)(functools.partial(_series, tree)))
         self.activity: Activity = self.writes.activity()
-        self._tree, self._writers = tree, Writers(marker)
+        self._tree, self._writers = tree, Writers()
         self._folders: set[str] = set()
         self._closed: dict[str, bool] = {}  # files to examine, and whether each was renamed into place
         self._unsure = False  # some open files were found by a scan, and may have been closed before it

@@ -1,62 +1,84 @@
-"""The job's processes, as far as they bear on its files: what they hold open, and whether one has died."""
+"""The job's processes, as far as they bear on its files: what they hold open, and whether one has died.
+
+They are the supervisor's descendants, since it adopts orphans. The watcher asks in the middle of a save, when it must
+be quick, so a process that is not the job's is looked at only once.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-
-from spin_agent.system import processes
+from typing import NamedTuple
 
 _EXITING = 0x4  # PF_EXITING, which the kernel sets before it closes a process's files
-_RARELY = 60.0
+_OFTEN, _RARELY = 0.25, 10.0  # seconds between listings, while the job is writing and while it is not
+_HAS_PROC = os.path.exists("/proc/self/fdinfo")
+
+
+class _Status(NamedTuple):
+    parent: int
+    is_exiting: bool
+    is_dead: bool  # it has closed its files
 
 
 class Writers:
-    def __init__(self, marker: str) -> None:
-        self._marker = marker
-        self._trainers: dict[int, str | None] = {}  # with their births
-        self._began = self._counted_at = time.monotonic()
+    def __init__(self) -> None:
+        self._others: set[int] = set()
+        self._trainers: set[int] = set()
+        self._began = self._listed_at = time.monotonic()
+        if _HAS_PROC:
+            self._list()
 
     def open_files(self) -> dict[str, bool] | None:
         """The files that are open for writing, and whether for appending. None if the system does not tell."""
-        if not os.path.exists("/proc/self/fdinfo"):
+        if not _HAS_PROC:
             return None
         found = {}
-        for process in self._count():
+        for pid in self._list():
             with contextlib.suppress(OSError):
-                for number in os.listdir(f"/proc/{process.pid}/fd"):
-                    with contextlib.suppress(OSError):
-                        path = os.readlink(f"/proc/{process.pid}/fd/{number}")
+                for number in os.listdir(f"/proc/{pid}/fd"):
+                    with contextlib.suppress(OSError, IndexError):
+                        path = os.readlink(f"/proc/{pid}/fd/{number}")
                         if path.startswith("/") and not path.startswith("/dev/nvidia"):
-                            with open(f"/proc/{process.pid}/fdinfo/{number}") as file:
-                                flags = int(file.read().partition("flags:")[2].split()[0], 8)
+                            flags = int(_read(pid, f"fdinfo/{number}").partition(b"flags:")[2][:16].split()[0], 8)
                             if flags & (os.O_WRONLY | os.O_RDWR):
                                 found[path] = bool(flags & os.O_APPEND)
         return found
 
     def has_lost_one(self, is_writing: bool) -> bool:
         """Whether a training process is dying, or has died since the last call. Death closes files as `close` does."""
-        dying = [pid for pid in self._trainers if _is_dying(pid)]
-        for pid in dying:
-            if processes.birth(pid) != self._trainers[pid]:
-                del self._trainers[pid]
-        # Listing processes is costly, and most start early.
-        pause = 1.0 if is_writing else min(self._counted_at - self._began, _RARELY)
-        if time.monotonic() >= self._counted_at + pause or not self._trainers:
-            self._count()
-        return bool(dying)
+        if not _HAS_PROC:
+            return False
+        statuses = {pid: _status(pid) for pid in self._trainers}
+        self._trainers = {pid for pid, status in statuses.items() if status and not status.is_dead}
+        pause = _OFTEN if is_writing else min(self._listed_at - self._began, _RARELY)  # most processes start early
+        if time.monotonic() >= self._listed_at + pause:
+            self._list()
+        return any(status is None or status.is_exiting for status in statuses.values())
 
-    def _count(self) -> list[processes.Process]:
-        """Note the command, and each Python that is a rank or no other Python's helper. The rest come and go."""
-        found = {process.pid: process for process in processes.find(self._marker, os.getpid())}
-        self._counted_at = time.monotonic()
-        for pid, process in found.items():
-            parent = found.get(process.parent)
-            is_rank = parent and process.variable("LOCAL_RANK") != parent.variable("LOCAL_RANK")
-            if parent is None or is_rank or (_is_python(pid) and not _is_python(parent.pid)):
-                self._trainers.setdefault(pid, processes.birth(pid))
-        return list(found.values())
+    def _list(self) -> list[int]:
+        """Return the job's processes. Note the command, each rank, and each Python that is not another's helper."""
+        me, self._listed_at = os.getpid(), time.monotonic()
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        statuses = {pid: status for pid in pids - self._others if (status := _status(pid))}
+        own, generation = [], {me}
+        while generation := {pid for pid, status in statuses.items() if status.parent in generation}:
+            own += generation
+        self._others = pids.difference(own)
+        for pid in own:
+            parent = statuses[pid].parent
+            is_first_python = _is_python(pid) and not _is_python(parent)
+            if not statuses[pid].is_dead and (parent == me or is_first_python or _rank(pid) != _rank(parent)):
+                self._trainers.add(pid)
+        return own
+
+
+def _status(pid: int) -> _Status | None:
+    with contextlib.suppress(OSError, IndexError):
+        fields = _read(pid, "stat").rpartition(b")")[2].split()
+        return _Status(int(fields[1]), bool(int(fields[6]) & _EXITING), fields[0] in b"ZX" and int(fields[17]) <= 1)
+    return None
 
 
 def _is_python(pid: int) -> bool:
@@ -65,9 +87,12 @@ def _is_python(pid: int) -> bool:
     return False
 
 
-def _is_dying(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return bool(int(file.read().rpartition(b")")[2].split()[6]) & _EXITING)
-    except (OSError, IndexError):
-        return not processes.send(pid, 0)
+def _rank(pid: int) -> bytes:
+    with contextlib.suppress(OSError):
+        return _read(pid, "environ").partition(b"\0LOCAL_RANK=")[2].partition(b"\0")[0]
+    return b""
+
+
+def _read(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()

@@ -110,8 +110,10 @@ class Writes:
             return
         earlier = own or self._contents.get(series)
         self._contents[path] = self._contents[series] = content
-        if self._suspects.get(series, (path,))[0] == path or not by_death:
-            self._suspects.pop(series, None)
+        # The series' last file is no longer suspect, unless the same death may have closed both.
+        suspect = self._suspects.pop(series, None)
+        if suspect and suspect[0] != path and by_death and not (earlier and earlier.size == content.size):
+            self._suspects[series] = suspect
         by_death = by_death and self._began.get(path, now) < self.terminated_at
         if not is_trusted and (seconds := _suspicion(path, content, earlier, own is not None, by_death)):
             self._suspects[series] = (path, now + seconds)

@@ -55,7 +55,7 @@ class Runner:
         if spec["checkpoints"]:
             from spin_agent.jobs.checkpoints import service  # here, so that other jobs start sooner
 
-            self.checkpoints = service.Checkpoints(spec, params["name"], workspace, cwd, self.marker, troubles)
+            self.checkpoints = service.Checkpoints(spec, params["name"], workspace, cwd, troubles)
 
     def prepare(self) -> None:
         """Do now whatever could fail at the start, so that the job starts on all nodes or on none."""
