@@ -12,6 +12,7 @@ from spin_agent.jobs.folder import JobFolder, first_plan
 from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.run import environment, stacks, task_shell
 from spin_agent.jobs.run.attempt import Attempt
+from spin_agent.jobs.run.ranks.monitor import RankMonitor
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _ON_END_TIMEOUT = 60.0
 _FOR_OTHERS_STACKS = 1.5  # seconds for slower nodes to read stacks; ending our workers would unblock theirs
+_UNEXAMINED = "the state of its ranks could not be stored"
 _EXEC_REMEDIES = {
     errno.E2BIG: "Its arguments and variables are too large together; pass the data in a file.",
     errno.ENOEXEC: "It has no `#!` line, or was built for another kind of machine; name its interpreter.",
@@ -47,6 +49,7 @@ class Runner:
     ) -> None:
         self.marker = os.urandom(8).hex()
         self.log_sizes: dict[str, int] = {}
+        self.ranks: RankMonitor | None = None  # of the latest attempt
         self._spec, self._params, self._folder, self._cwd, self._stacks_file = spec, params, folder, cwd, stacks_file
         self._pipe, self._troubles = pipe, troubles
         records.write_atomically(stacks_file, b"", durable=False)
@@ -82,18 +85,25 @@ class Runner:
     ) -> None:
         """Run an attempt until no process is left. Report a failure at once, so that other nodes need not wait."""
         halted = None
+        self.ranks = ranks = RankMonitor(attempt, self._spec, self._params["name"], self._cwd, self._stacks_file)
         if failure := self._start(attempt, plan):
             report(failure, time.monotonic())
         elif reason := attempt.wait():
             halted, halted_at = attempt.halted_outcome(reason), time.monotonic()
+            with self._troubles.noting(_UNEXAMINED):
+                ranks.add_evidence(halted)
             if reason == "stall":
                 with self._troubles.noting("its workers' stacks could not be read"):
                     halted["stacks"] = self.stacks()
+            if reason in ("stall", "hang"):
                 time.sleep(_FOR_OTHERS_STACKS)
             if self.checkpoints:
                 self.checkpoints.terminating()
         else:
-            report(*attempt.own_outcome(self._spec["grace"]))
+            result, when = attempt.own_outcome(self._spec["grace"])
+            with self._troubles.noting(_UNEXAMINED):
+                ranks.add_evidence(result)
+            report(result, when)
         was_killed = self._close(attempt, plan["attempt"], grace)
         if self.checkpoints:
             self.checkpoints.ended(succeeded=attempt.exit_code == 0 and not halted, was_killed=was_killed)
