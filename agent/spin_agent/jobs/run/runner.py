@@ -194,7 +194,7 @@ class Runner:
             self.checkpoints.notices.write_to(None)
         began = time.monotonic()
         attempt.end(lambda: began + grace())
-        self.log_sizes[str(number)] = attempt.log.size
+        self.log_sizes.update(attempt.log_sizes(number))
         return time.monotonic() >= began + grace()
 
 
