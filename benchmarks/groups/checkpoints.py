@@ -29,7 +29,9 @@ def safe(settings):
         with running(lab, "python", "save_on_request.py") as job:
             time_until_safe(lab, job, 1)  # a job's first save is held back for some seconds, whatever its size
             (small,) = interleave(settings.repeats, lambda: time_until_safe(lab, job, large // 10))
-            ours, theirs = interleave(settings.repeats, lambda: time_until_safe(lab, job, large), lambda: time_rsync(lab))
+            ours, theirs = interleave(
+                settings.repeats, lambda: time_until_safe(lab, job, large), lambda: time_rsync(lab)
+            )
             memory = usage.peak_resident_megabytes(usage.supervisors(lab))
         check(is_same(lab, lab.workspace(lab.nodes[1]) / "ckpt/model.pt"), "the second node did not get the last save")
     work = f"a save of {large:,} MB, from its end until it is safe, on disk, 2 nodes"
@@ -69,7 +71,10 @@ def running(lab, *command):
 def saves(lab, job):
     """Read from the first node's disk, since asking through spinctl would compete for the cores."""
     node = lab.nodes[0]
-    return json.loads((lab.home(node) / f".local/state/spin/nodes/{node}/jobs/{job}/state.json").read_text())["saves"] or {}
+    return (
+        json.loads((lab.home(node) / f".local/state/spin/nodes/{node}/jobs/{job}/state.json").read_text())["saves"]
+        or {}
+    )
 
 
 def time_until_safe(lab, job, megabytes):
@@ -92,7 +97,9 @@ def time_rsync(lab):
     ssh = ["ssh", "-i", str(identity), "-p", str(lab.cluster.port(target)), "-oStrictHostKeyChecking=accept-new"]
     save, copy = lab.workspace(source) / "ckpt/model.pt", lab.home(target) / "model.pt"
     began = time.monotonic()
-    lab.cluster.run_on(source, shlex.join(["rsync", "-ae", shlex.join(ssh), str(save), f"{lab.cluster.address(target)}:"]))
+    lab.cluster.run_on(
+        source, shlex.join(["rsync", "-ae", shlex.join(ssh), str(save), f"{lab.cluster.address(target)}:"])
+    )
     copied = time.monotonic()
     lab.cluster.run_on(target, shlex.join(["sync", str(copy)]))
     synced = time.monotonic()

@@ -54,6 +54,7 @@ class Runner:
         self._pipe, self._troubles = pipe, troubles
         records.write_atomically(stacks_file, b"", durable=False)
         self._is_prepared = False
+        self.restoring_at = 0.0  # counts as output, since a long restore is not a stall
         self.checkpoints: Checkpoints | None = None
         if spec["checkpoints"]:
             from spin_agent.jobs.checkpoints import service  # here, so that other jobs start sooner
@@ -175,7 +176,7 @@ class Runner:
 
     def _restore(self, attempt: Attempt, plan: AttemptPlan) -> Outcome | None:
         def halted() -> HaltReason | None:
-            attempt.last_output = time.monotonic()  # a long restore is not a stall
+            self.restoring_at = time.monotonic()
             return attempt.wait(0)
 
         try:

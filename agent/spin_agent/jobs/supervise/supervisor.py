@@ -333,7 +333,7 @@ class Supervisor:
         consensus = self._consensus
         consensus.paused = bool(self._attempt and self._attempt.breakpoints.paused())
         if self._attempt:
-            consensus.last_output = max(consensus.last_output, self._attempt.last_output)
+            consensus.last_output = max(consensus.last_output, self._attempt.last_output, self._runner.restoring_at)
             self._attempt.watch_memory(at_most_every=consensus.beat / 4)
         lacks = self._readiness.lacks if self._readiness else None
         consensus.lacks = lacks if lacks in (None, "secrets", "gpus") else "nodes"
