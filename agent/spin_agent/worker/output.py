@@ -14,7 +14,7 @@ import sys
 from . import hook
 
 _TIMEOUT = 2.0
-_split_for: int | None = None
+_split_for: int | None = None  # the rank
 
 
 def start() -> None:
@@ -25,8 +25,11 @@ def start() -> None:
         _split()
 
 
-def own_pipe(descriptor: int, rank: int) -> int | None:
-    """Ask the supervisor for a pipe that leads where the descriptor does, but counts as the rank's."""
+def own_pipe(descriptor: int, rank: int) -> tuple[int, int] | None:
+    """Ask the supervisor for a pipe that leads where the descriptor does, but counts as the rank's.
+
+    Returns the end to write to, and a read end to keep open, against SIGPIPE if the supervisor dies.
+    """
     if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         return None
     ours, theirs = _socket.socketpair()
@@ -34,17 +37,18 @@ def own_pipe(descriptor: int, rank: int) -> int | None:
         hook.send("output", {"rank": rank}, [theirs.fileno(), descriptor])
         theirs.close()
         ours.settimeout(_TIMEOUT)
-        number = b"".join(data for _, _, data in ours.recvmsg(1, _socket.CMSG_SPACE(4))[1])
+        numbers = b"".join(data for _, _, data in ours.recvmsg(1, _socket.CMSG_SPACE(8))[1])
     except OSError:
         return None
     finally:
         ours.close()
         theirs.close()
-    if not number:
+    if len(numbers) != 8:
         return None
-    pipe = int.from_bytes(number, sys.byteorder)
-    os.set_inheritable(pipe, False)
-    return pipe
+    writing, spare = memoryview(numbers).cast("i")
+    os.set_inheritable(writing, False)
+    os.set_inheritable(spare, False)
+    return writing, spare
 
 
 def _split() -> None:
@@ -58,7 +62,7 @@ def _split() -> None:
             file.flush()
     # If both lead to one place, they get one pipe, which keeps their order.
     for descriptors in [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]:
-        if (pipe := own_pipe(descriptors[0], rank)) is not None:
+        if pipe := own_pipe(descriptors[0], rank):
             for descriptor in descriptors:
-                os.dup2(pipe, descriptor)
-            os.close(pipe)
+                os.dup2(pipe[0], descriptor)
+            os.close(pipe[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 
 from . import hook
@@ -40,22 +41,15 @@ def _watch_printing(tail_log: Any) -> None:
 
     def tail_logfile(*args: Any, **options: Any) -> Any:
         try:
-            own = _own_file(options["dst"], _ranks[options["file"]])
+            shared = options["dst"]
+            is_standard = shared in (sys.__stdout__, sys.__stderr__)
+            pipe = is_standard and hook.load("output").own_pipe(shared.fileno(), _ranks[options["file"]])
         except Exception:  # a torch with other internals must still print
-            own = None
-        if own is None:
+            pipe = None
+        if not pipe:
             return tail(*args, **options)
-        with own:
+        writing, spare = io.FileIO(pipe[0], "w"), io.FileIO(pipe[1])
+        with spare, io.TextIOWrapper(writing, shared.encoding, shared.errors, write_through=True) as own:
             return tail(*args, **{**options, "dst": own})
 
     tail_log.tail_logfile = tail_logfile
-
-
-def _own_file(shared: Any, rank: int) -> Any:
-    import io
-
-    is_standard = shared in (sys.__stdout__, sys.__stderr__)
-    pipe = hook.load("output").own_pipe(shared.fileno(), rank) if is_standard else None
-    if pipe is None:
-        return None
-    return io.TextIOWrapper(io.FileIO(pipe, "w"), shared.encoding, shared.errors, write_through=True)

@@ -1,6 +1,6 @@
 """The pipes that bring ranks' output.
 
-They have names, so that the watchdog can read on if the supervisor dies. A worker's end is open for reading too, so it
+They have names, so that the watchdog can read on if the supervisor dies. A worker also holds a read end, so it
 never gets SIGPIPE in between, and can still print and save.
 """
 
@@ -39,18 +39,20 @@ class RankPipe:
 
     @contextlib.contextmanager
     def handing_over(self, reply: int) -> Iterator[None]:
-        """Send the other end over a socket, but only after the block has seen to it that this end is read."""
+        """Send a write end and a read end over a socket, once the block has seen to it that the pipe is read."""
         with contextlib.ExitStack() as stack:
             try:
-                theirs = os.open(self._path, os.O_RDWR)
-                stack.callback(os.close, theirs)
+                writing = os.open(self._path, os.O_WRONLY)
+                stack.callback(os.close, writing)
+                spare = _open(self._path)
+                stack.callback(os.close, spare)
                 sock = stack.enter_context(socket.socket(fileno=os.dup(reply)))
                 yield
             except Exception:
                 self.close()
                 raise
             with contextlib.suppress(BrokenPipeError, ConnectionError):  # the worker has died, or stopped waiting
-                sock.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs]))])
+                sock.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [writing, spare]))])
 
     def close(self) -> None:
         os.close(self.descriptor)
