@@ -83,7 +83,7 @@ def merged(context: Context, nodes: Sequence[Node], query: LogQuery, following: 
         yield from (block for reader in cut_short for block in reader.finish_lines())
     finally:
         merge.close()
-    if cut_short and following is None:
+    if following is None and any(reader.node not in context.config.spares for reader in cut_short):
         raise combine(reader.error for reader in cut_short if reader.error)
     if cut_short:
         names = fold_names(reader.node.name for reader in cut_short)
@@ -226,7 +226,8 @@ class _Reader:
                 pause = 0.25
             except SpinError as error:
                 self.error = None if isinstance(error, Refused) and error.code == "unknown-job" else error
-                done = isinstance(error, Refused) or not self._following
+                may_return = not self.error and self._following and self._following.may_readmit()
+                done = (isinstance(error, Refused) and not may_return) or not self._following
                 self._merge.put(self._number, [], done=done)
                 pause = retry_pause(error, pause)
                 self._merge.closed.wait(0 if done else pause)

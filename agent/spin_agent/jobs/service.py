@@ -7,7 +7,7 @@ import os
 import time
 from typing import Callable, Iterator
 
-from spin_agent.jobs import lifelines
+from spin_agent.jobs import lifelines, membership
 from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, all_folders, running_in
 from spin_agent.jobs.output.reading import LogReader
@@ -48,7 +48,9 @@ class JobService:
         return {"jobs": running_in(self._node_paths, None)}
 
     def _stop(self, job: str, reason: HaltReason, grace: float | None, lost: list[str]) -> None:
-        if state := JobFolder.of(self._node_paths, job).state():
+        folder = JobFolder.of(self._node_paths, job)
+        membership.note_stop(folder.path, reason, grace)
+        if state := folder.state():
             control.stop(job, state, reason, grace, lost)
 
     def _witness(self, job: str) -> None:
@@ -82,8 +84,11 @@ class JobService:
     def _await_end(self, job: str, wait: float) -> State:
         # The supervisor's exit cuts a pause short. Only a queued job, or another agent's, needs quick polls.
         pauses = self._pauses(job, wait, _SLOWEST_POLL if lifelines.exit_of(job) else _FASTEST_POLL, _SLOWEST_POLL)
+        first = None
         for _ in self._changes(job, pauses, list):
-            if (state := self._state(job))["over"]:
+            state = self._state(job)
+            first = first or state
+            if state["over"] or state["waiting_for"] != first["waiting_for"]:
                 break
         return state
 

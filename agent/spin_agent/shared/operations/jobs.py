@@ -37,7 +37,7 @@ def list_jobs(*, project: str, only: list[str] | None, full: bool) -> Listing:
 
 @operation(retry=True)
 def await_job(*, job: str, wait: float, full: bool) -> Report:
-    """Answer once the job is over on the node, or after `wait` seconds."""
+    """Answer once the job is over on the node or waits for something else, or after `wait` seconds."""
 
 
 class Cursor(TypedDict):
