@@ -12,23 +12,25 @@ import time
 from typing import IO, Any, Callable, Mapping, Sequence
 
 from spin_agent.shared.errors import AgentError
-from spin_agent.system import processes, shell
+from spin_agent.system import processes
+from spin_agent.system.capture import Shell
+from spin_agent.system.programs import locate
 
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "probes")
 _ANSWER = "spin-probe:"
 
 
-def find_python(activated: shell.Shell) -> str | None:
+def find_python(activated: Shell) -> str | None:
     for name in ("python", "python3"):
         with contextlib.suppress(AgentError):
-            return shell.locate(name, activated.env, activated.cwd)
+            return locate(name, activated.env, activated.cwd)
     return None
 
 
 def run(
     python: str,
     script: str,
-    activated: shell.Shell,
+    activated: Shell,
     envs: Sequence[Mapping[str, str]],
     timeout: float,
     cancelled: Callable[[], bool],

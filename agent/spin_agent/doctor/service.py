@@ -16,13 +16,15 @@ from spin_agent.shared.operations import doctor
 from spin_agent.shared.operations.nodes import Setting
 from spin_agent.shared.rpc import Handlers
 from spin_agent.system import gpus, nccl, network, shell
+from spin_agent.system.capture import Shell
 from spin_agent.system.gpus import users, visibility
+from spin_agent.system.login import LoginEnvironment
 
 _FIRST_CPU_SAMPLE = 0.25
 
 
 class DoctorService:
-    def __init__(self, session: Session, login: shell.LoginEnvironment) -> None:
+    def __init__(self, session: Session, login: LoginEnvironment) -> None:
         self._session = session
         self._login = login
         self._ticks: host.Ticks | None = None
@@ -114,17 +116,17 @@ class DoctorService:
     def _is_cancelled(self, token: str) -> Callable[[], bool]:
         return lambda: token in self._cancelled or self._session.closed.is_set()
 
-    def _plain_shell(self, setting: Setting) -> shell.Shell:
+    def _plain_shell(self, setting: Setting) -> Shell:
         workspace = self._session.node_paths.resolve(setting["workdir"])
         os.makedirs(workspace, exist_ok=True)
         if not os.access(workspace, os.W_OK):
             raise AgentError(f"{workspace} is not writable", "Set `workdir:` to a folder that you can write.")
-        return shell.Shell({**self._node_env(setting["base_env"]), "SPIN_WORKSPACE": workspace}, workspace, {}, None)
+        return Shell({**self._node_env(setting["base_env"]), "SPIN_WORKSPACE": workspace}, workspace, {}, None)
 
     def _node_env(self, base_env: dict[str, str] | None) -> dict[str, str]:
         return {**(base_env or self._login.get()), "SPIN_NODE_NAME": self._session.node_paths.node}
 
     @staticmethod
-    def _activate(setting: Setting, plain: shell.Shell) -> shell.Shell:
+    def _activate(setting: Setting, plain: Shell) -> Shell:
         activated = shell.activate(setting["activate"], plain.env, plain.cwd, plain.cwd)
         return activated._replace(env={**activated.env, **setting["env"]})

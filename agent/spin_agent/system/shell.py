@@ -9,10 +9,7 @@ from typing import Mapping
 
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Login
-from spin_agent.system.capture import REPORT_COMMAND, capture, last_lines
-from spin_agent.system.capture import Shell as Shell
-from spin_agent.system.login import LoginEnvironment as LoginEnvironment
-from spin_agent.system.programs import locate as locate
+from spin_agent.system.capture import REPORT_COMMAND, Shell, capture, last_lines
 
 _TIMEOUT = 120.0
 # `conda activate` is a shell function. These are each tool's variable, and the arguments that print that function.
