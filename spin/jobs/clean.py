@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from spin.config import Node, fold_names
 from spin.core.parallel import each
@@ -14,7 +14,8 @@ from spin.errors import SpinError, combine, name_some
 from spin.jobs.catalog import Catalog
 from spin.transport.context import Context
 from spin_agent.shared.operations import Request
-from spin_agent.shared.operations.jobs import Leftovers, Step, empty_jobs, inspect_jobs, remove_jobs, remove_leftovers
+from spin_agent.shared.operations import clean as operations
+from spin_agent.shared.operations.clean import Inspection, Step, empty_jobs, inspect_jobs, remove_jobs
 
 S = TypeVar("S", bound=Step)
 
@@ -42,23 +43,44 @@ def clean(context: Context, older_than: float, named: Sequence[str] | None) -> C
     emptied = steps.ask(lambda jobs: empty_jobs(jobs=jobs, needed=needed))
     removed = steps.ask(lambda jobs: remove_jobs(jobs=jobs), if_it_fails="is gone from the other nodes")
     freed = sum(sum(reply["sizes"].values()) for reply in (*emptied.values(), *removed.values()))
-
-    needed, versions = steps.needed_folders(), {node.name: reply["agents"] for node, reply in inspected.items()}
-
-    def tidy(node: Node) -> Leftovers:
-        related = inspected[node]["related"] if node in inspected else []
-        agents = {name: versions[name] for name in related if name in versions}
-        request = remove_leftovers(workdir=context.workdir, older_than=older_than, needed=needed, agents=agents)
-        return context.connections.call(node, request)
-
-    tidied = each(nodes, tidy)
-    if strays := {node.name: reply["strays"] for node, reply in tidied.values.items() if reply["strays"]}:
-        folders = name_some(dict.fromkeys(path for paths in strays.values() for path in paths))
-        context.reporter.note(f"{fold_names(strays)}: keeping {folders}, with outputs but no job; delete them by hand")
-    if errors := [*steps.errors, *tidied.errors.values()]:
-        raise combine(errors)
-    freed += sum(reply["freed"] for reply in tidied.values.values())
+    freed += _remove_leftovers(context, steps, nodes, inspected, older_than)
+    if steps.errors:
+        raise combine(steps.errors)
     return CleanResult(steps.jobs, kept, freed, list(catalog.errors))
+
+
+def _remove_leftovers(
+    context: Context, steps: _Steps, nodes: list[Node], inspected: Mapping[Node, Inspection], older_than: float
+) -> int:
+    """Return the bytes freed. One node cleans what several share, or the work would grow with their square."""
+    call, workdir, needed = context.connections.call, context.workdir, steps.needed_folders()
+    answered = {node.name for node in inspected}
+    homes, workspaces = _sharers(inspected, "home"), _sharers(inspected, "workspace")
+
+    def remove_agents(node: Node) -> operations.Freed:
+        in_use = {other.name: inspected[other]["agents"] for other in homes[node]}
+        return call(node, operations.remove_agents(in_use=in_use))
+
+    def remove_copies(node: Node) -> operations.RemovedCopies:
+        asked = [name for name in call(node, operations.copy_users(workdir=workdir))["nodes"] if name in answered]
+        return call(node, operations.remove_copies(workdir=workdir, older_than=older_than, needed=needed, asked=asked))
+
+    own = context.connections.call_each(nodes, operations.remove_leftovers(workdir=workdir, older_than=older_than))
+    agents, copies = each(homes, remove_agents), each(workspaces, remove_copies)
+    if strays := {node: reply["strays"] for node, reply in copies.values.items() if reply["strays"]}:
+        where = fold_names(other.name for node in strays for other in workspaces[node])
+        folders = name_some(dict.fromkeys(path for paths in strays.values() for path in paths))
+        context.reporter.note(f"{where}: keeping {folders}, with outputs but no job; delete them by hand")
+    steps.errors += [*own.errors.values(), *agents.errors.values(), *copies.errors.values()]
+    return sum(reply["freed"] for reply in (*own.values.values(), *agents.values.values(), *copies.values.values()))
+
+
+def _sharers(inspected: Mapping[Node, Inspection], place: Literal["home", "workspace"]) -> dict[Node, list[Node]]:
+    """The nodes that share each such place, by the first of them."""
+    groups = collections.defaultdict(list)
+    for node, reply in inspected.items():
+        groups[reply[place]].append(node)
+    return {group[0]: group for group in groups.values()}
 
 
 def _choose(catalog: Catalog, older_than: float, named: Sequence[str] | None) -> list[str]:

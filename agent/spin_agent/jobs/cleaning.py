@@ -14,8 +14,9 @@ from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.submit import isolation
 from spin_agent.jobs.supervise import control
 from spin_agent.shared.errors import AgentError
+from spin_agent.shared.operations import clean
 from spin_agent.shared.operations import jobs as operations
-from spin_agent.shared.operations.jobs import Inspection, Leftovers, OutputCount, Step
+from spin_agent.shared.operations.clean import Inspection, Step
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import Handlers
 from spin_agent.sync.disk_scan import remove_tree
@@ -29,13 +30,16 @@ class CleanService:
     def handlers(self) -> Handlers:
         return {
             **operations.count_outputs.served_by(self._count_outputs),
-            **operations.inspect_jobs.served_by(self._inspect_jobs),
-            **operations.empty_jobs.served_by(self._empty_jobs),
-            **operations.remove_jobs.served_by(self._remove_jobs),
-            **operations.remove_leftovers.served_by(self._remove_leftovers),
+            **clean.inspect_jobs.served_by(self._inspect_jobs),
+            **clean.empty_jobs.served_by(self._empty_jobs),
+            **clean.remove_jobs.served_by(self._remove_jobs),
+            **clean.remove_leftovers.served_by(self._remove_leftovers),
+            **clean.remove_agents.served_by(self._remove_agents),
+            **clean.copy_users.served_by(self._copy_users),
+            **clean.remove_copies.served_by(self._remove_copies),
         }
 
-    def _count_outputs(self, job: str) -> OutputCount:
+    def _count_outputs(self, job: str) -> operations.OutputCount:
         return {"files": _count_outputs(JobFolder.of(self._node_paths, job), by_its_end=True)}
 
     def _inspect_jobs(self, jobs: list[str], workdir: str, count_outputs: bool) -> Inspection:
@@ -48,8 +52,12 @@ class CleanService:
                     raise AgentError(f"{path} is read-only", "Make it writable.")
             return _count_outputs(folder) if count_outputs else 0
 
-        related = leftovers.related_nodes(self._node_paths, Workspace(self._node_paths.resolve(workdir)))
-        return {**self._each(jobs, inspect), "agents": installs.in_use(self._node_paths), "related": related}
+        return {
+            **self._each(jobs, inspect),
+            "agents": installs.in_use(self._node_paths),
+            "home": _identity(os.path.dirname(self._node_paths.folder)),
+            "workspace": _identity(self._workspace(workdir).private),
+        }
 
     def _empty_jobs(self, jobs: list[str], needed: list[str]) -> Step:
         claimed = leftovers.claimed_folders(self._node_paths, but=jobs)
@@ -69,14 +77,24 @@ class CleanService:
     def _remove_jobs(self, jobs: list[str]) -> Step:
         return self._each(jobs, _remove_record)
 
-    def _remove_leftovers(
-        self, workdir: str, older_than: float, needed: list[str], agents: dict[str, list[str]]
-    ) -> Leftovers:
-        node_paths, workspace = self._node_paths, Workspace(self._node_paths.resolve(workdir))
-        freed = installs.remove_unused(node_paths, agents) + installs.trim_log(node_paths, older_than)
-        freed += leftovers.remove_unstarted(node_paths, older_than) + leftovers.clear_stage(workspace)
-        copies, strays = leftovers.remove_copies(node_paths, workspace, older_than, list(agents), needed)
-        return {"freed": freed + copies, "strays": strays}
+    def _remove_leftovers(self, workdir: str, older_than: float) -> clean.Freed:
+        freed = installs.trim_log(self._node_paths, older_than) + leftovers.clear_stage(self._workspace(workdir))
+        return {"freed": freed + leftovers.remove_unstarted(self._node_paths, older_than)}
+
+    def _remove_agents(self, in_use: dict[str, list[str]]) -> clean.Freed:
+        return {"freed": installs.remove_unused(self._node_paths, in_use)}
+
+    def _copy_users(self, workdir: str) -> clean.CopyUsers:
+        return {"nodes": leftovers.copy_users(self._node_paths, self._workspace(workdir))}
+
+    def _remove_copies(
+        self, workdir: str, older_than: float, needed: list[str], asked: list[str]
+    ) -> clean.RemovedCopies:
+        freed, strays = leftovers.remove_copies(self._node_paths, self._workspace(workdir), older_than, asked, needed)
+        return {"freed": freed, "strays": strays}
+
+    def _workspace(self, workdir: str) -> Workspace:
+        return Workspace(self._node_paths.resolve(workdir))
 
     def _each(self, jobs: Collection[str], step: Callable[[JobFolder], int]) -> Step:
         """A job that fails a step does not hold up the others."""
@@ -88,6 +106,15 @@ class CleanService:
                 problem = AgentError.of(error)
                 problems[job] = (problem.cause, "Mend that." if problem.code == "os" else problem.next_step)
         return {"sizes": sizes, "problems": problems}
+
+
+def _identity(folder: str) -> str:
+    """Equal on nodes that see the very same folder. It writes nothing, and so works on a full disk."""
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return os.urandom(8).hex()
+    return f"{status.st_ino} {status.st_ctime_ns}"
 
 
 def _count_outputs(folder: JobFolder, by_its_end: bool = False) -> int:

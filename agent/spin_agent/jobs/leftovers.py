@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import glob
 import os
 import time
@@ -31,15 +32,23 @@ def age(path: str) -> float:
 
 def claimed_folders(node_paths: NodePaths, but: Collection[str] = ()) -> Callable[[str], bool]:
     """Return a test of whether any job with a record in this home, other than `but`, may use an isolated folder."""
-    names, is_unsure = set(), False
-    for node in node_paths.neighbours():
-        for folder in all_folders(node):
-            if os.path.basename(folder.path) not in but:
-                try:
-                    names.add(folder.spec()["folder"])
-                except AgentError as error:
-                    is_unsure |= error.code != "unknown-job"
-    return lambda name: is_unsure or name in names
+
+    @functools.lru_cache(maxsize=None)
+    def claims(everyones: bool) -> set[str | None]:
+        """None stands for a record that cannot be read, and so may claim any."""
+        names: set[str | None] = set()
+        for node in node_paths.neighbours() if everyones else [node_paths]:
+            for folder in all_folders(node):
+                if os.path.basename(folder.path) not in but:
+                    try:
+                        names.add(folder.spec()["folder"])
+                    except AgentError as error:
+                        if error.code != "unknown-job":
+                            names.add(None)
+        return names
+
+    # This node's records first, since a home can hold those of a thousand others.
+    return lambda name: any(not claims(everyones).isdisjoint([name, None]) for everyones in (False, True))
 
 
 def remove_unstarted(node_paths: NodePaths, older_than: float) -> int:
@@ -54,15 +63,14 @@ def remove_unstarted(node_paths: NodePaths, older_than: float) -> int:
     return freed
 
 
-def related_nodes(node_paths: NodePaths, workspace: Workspace) -> list[str]:
-    """The nodes that could be using something here: those of this home, and the members of folders with no job."""
-    names = {node_paths.node, *(node.node for node in node_paths.neighbours())}
-    unstarted = [one.path for one in all_folders(node_paths) if not os.path.exists(f"{one.path}/state.json")]
-    claimed = claimed_folders(node_paths, but=set(map(os.path.basename, unstarted)))
+def copy_users(node_paths: NodePaths, workspace: Workspace) -> list[str]:
+    """The members of the isolated folders that have no job here. One of them may have it."""
+    names, claimed = set(), claimed_folders(node_paths)
     for name in _isolated_folders(workspace):
-        if not claimed(name):
+        record = f"{workspace.job_folder(name)}.json"
+        if os.path.exists(record) and not claimed(name):
             with contextlib.suppress(AgentError):  # `remove_copies` reports it
-                names.update((records.read_record(f"{workspace.job_folder(name)}.json") or {}).get("members", ()))
+                names.update((records.read_record(record) or {}).get("members", ()))
     return sorted(names)
 
 
@@ -83,7 +91,7 @@ def remove_copies(
             continue
         if not is_held(f"{workspace.private}/apply.lock"):  # an earlier release copies under this one
             freed += remove_tree(f"{folder}.tmp")
-        if name in needed or claimed(name):
+        if name in needed or not glob.glob(f"{glob.escape(folder)}*") or claimed(name):
             continue
         record = records.read_record(f"{folder}.json") or {}
         if not set(record.get("members", ())) <= set(asked):  # a node that was not asked may be running it

@@ -23,7 +23,7 @@ from spin.transport.exec.base import ExecTransport
 from spin.transport.exec.discovery import with_nodes
 from spin.transport.exec.gateway import Finished, Route
 from spin.transport.link import Link
-from spin_agent.shared.operations import R, Request, jobs, peers, sync
+from spin_agent.shared.operations import R, Request, clean, jobs, peers, sync
 from spin_agent.shared.operations.gateway import Allocation, recall_allocation
 
 _STEP = [
@@ -39,7 +39,8 @@ _AFTER_THE_END = {
     for operation in (
         *(jobs.running, jobs.list_jobs, jobs.await_job, jobs.seek_log, jobs.read_log),
         *(sync.list_files, sync.outputs, sync.offer, sync.chunks, sync.withdraw),
-        *(jobs.count_outputs, jobs.inspect_jobs, jobs.empty_jobs, jobs.remove_jobs, jobs.remove_leftovers),
+        *(jobs.count_outputs, clean.inspect_jobs, clean.empty_jobs, clean.remove_jobs),
+        *(clean.remove_leftovers, clean.remove_agents, clean.copy_users, clean.remove_copies),
         peers.retire,
     )
 }

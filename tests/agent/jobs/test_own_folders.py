@@ -50,7 +50,8 @@ def prepare(tmp_path):
     stage(tmp_path, {"code": b"1"}).apply()
 
     def prepare(job, isolate=True, from_job=None):
-        spec = {"id": job, "folder": job, "isolate": isolate, "from_job": from_job, "shared": [], "members": ["n"]}
+        spec = {"id": job, "folder": job, "isolate": isolate, "from_job": from_job, "members": ["n"]}
+        spec |= {"shared": [], "carried": []}
         spec["snapshot"] = workspace.pushed.read().snapshot
         isolation.prepare(workspace, spec, [], NodePaths("n", str(tmp_path), str(tmp_path / ".spin/state")))
         return tmp_path / ".spin/jobs" / job if isolate else tmp_path
