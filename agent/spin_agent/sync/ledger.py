@@ -10,7 +10,7 @@ NAME.json.intent      what is being renamed into place. If it stays, it marks an
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypedDict
 
 from spin_agent.shared import manifest, records
 from spin_agent.shared.manifest import Entry, Manifest, Signature
@@ -46,6 +46,18 @@ class Ledger(NamedTuple):
 
 
 EMPTY = Ledger(None, None, {}, {}, [], [])
+
+
+class _Record(TypedDict):
+    """A base or an amendment. In an amendment, None stands for what has gone."""
+
+    edition: str
+    snapshot: str | None
+    owner: str | None
+    files: dict[str, Sequence[object] | None]
+    signatures: dict[str, Sequence[int] | None]
+    boots: list[str]
+    adopted: list[str]
 
 
 class _Stored(NamedTuple):
@@ -150,7 +162,7 @@ def _difference(before: Mapping[str, object], after: Mapping[str, object]) -> di
     return {**{path: after[path] for path in changed}, **dict.fromkeys(gone)}
 
 
-def _amended(ledger: Ledger, record: Mapping[str, Any]) -> Ledger:
+def _amended(ledger: Ledger, record: _Record) -> Ledger:
     files = _merged(ledger.files, record["files"], manifest.load)
     signatures = _merged(ledger.signatures, record["signatures"], lambda new: dict(zip(new, map(tuple, new.values()))))
     return Ledger(record["snapshot"], record["owner"], files, signatures, record["boots"], record["adopted"])

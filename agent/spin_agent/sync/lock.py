@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Iterator
+from typing import Iterator, TypedDict
 
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.rpc import in_background
@@ -25,10 +25,23 @@ _first_seen: dict[str, tuple[object, float]] = {}
 _mine: set[str] = set()  # the nonces of the locks that this process holds or waits for
 
 
+class Holder(TypedDict):
+    """A lock's target."""
+
+    purpose: str
+    token: str  # of a transfer
+    node: str  # an earlier release's lock may lack this and `host`
+    host: str
+    nonce: str
+    boot: str
+    pid: int
+    birth: str | None
+
+
 class Held(AgentError):
     __slots__ = ("holder",)  # keeps it out of vars(), which is what crosses the wire
 
-    def __init__(self, holder: dict[str, Any]) -> None:
+    def __init__(self, holder: Holder) -> None:
         super().__init__(f"the workspace is busy with {holder['purpose']}", "Try again when that has ended.", "busy")
         self.holder = holder
 
@@ -37,8 +50,9 @@ class Held(AgentError):
 def locked(path: str, purpose: str, wait: float, token: str = "", node: str = "") -> Iterator[None]:
     """Hold the lock. Raises Held after `wait` seconds, and at once if another node holds it with the same token."""
     pid, nonce, node = os.getpid(), os.urandom(4).hex(), node or this_node
-    me = {"purpose": purpose, "token": token, "node": node, "host": os.uname().nodename, "nonce": nonce}
-    target = json.dumps({**me, "boot": _pid_space(), "pid": pid, "birth": processes.birth(pid)})
+    host, boot, birth = os.uname().nodename, _pid_space(), processes.birth(pid)
+    me = Holder(purpose=purpose, token=token, node=node, host=host, nonce=nonce, boot=boot, pid=pid, birth=birth)
+    target = json.dumps(me)
     deadline = time.monotonic() + wait
     released = threading.Event()
     _mine.add(nonce)
@@ -63,7 +77,7 @@ def is_held(path: str) -> bool:
     return False
 
 
-def _try(path: str, target: str, node: str) -> dict[str, Any] | None:
+def _try(path: str, target: str, node: str) -> Holder | None:
     """Take the lock, or return its holder."""
     while True:
         with contextlib.suppress(FileExistsError):
@@ -78,15 +92,15 @@ def _try(path: str, target: str, node: str) -> dict[str, Any] | None:
             _remove_if(path, current)
 
 
-def _live_holder(path: str, target: str, node: str) -> dict[str, Any] | None:
+def _live_holder(path: str, target: str, node: str) -> Holder | None:
     try:
-        holder: dict[str, Any] = json.loads(target)
+        holder: Holder = json.loads(target)
     except ValueError:  # a power cut tore the link
         return None
     return None if _is_stale(path, holder, node) else holder
 
 
-def _is_stale(path: str, holder: dict[str, Any], node: str) -> bool:
+def _is_stale(path: str, holder: Holder, node: str) -> bool:
     if holder["boot"] == _pid_space():
         is_forgotten = holder["pid"] == os.getpid() and holder["nonce"] not in _mine
         return is_forgotten or processes.birth(holder["pid"]) != holder["birth"]

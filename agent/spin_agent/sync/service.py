@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Sequence
 
 from spin_agent.links import peers
 from spin_agent.links.session import Session
@@ -13,6 +13,7 @@ from spin_agent.shared.chunks import unpack
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.manifest import Manifest
 from spin_agent.shared.operations import sync
+from spin_agent.shared.operations.jobs import RunningJob
 from spin_agent.shared.rpc import Handlers
 from spin_agent.sync import fetch, prescan
 from spin_agent.sync.ledger import Ledger
@@ -21,7 +22,7 @@ from spin_agent.sync.relay import Relay
 from spin_agent.sync.transfer import Transfer
 from spin_agent.sync.workspace import Workspace
 
-JobsIn = Callable[[str], Sequence[Mapping[str, object]]]  # describes the unfinished jobs in a workspace
+JobsIn = Callable[[str], Sequence[RunningJob]]  # the unfinished jobs in a workspace
 
 
 class SyncService:
@@ -159,7 +160,7 @@ def reserve(
     except Held as error:
         if error.holder["token"] != token or error.holder["node"] == node:
             raise
-        return str(error.holder["node"])
+        return error.holder["node"]
     return None
 
 
@@ -182,4 +183,4 @@ def find_manifest(ledger: Ledger, snapshot: str, delta: sync.Delta | None, given
 
 
 def running_jobs(jobs_in: JobsIn, workspace: Workspace) -> list[str]:
-    return [str(job["id"]) for job in jobs_in(workspace.root) if not job["isolated"]]
+    return [job["id"] for job in jobs_in(workspace.root) if not job["isolated"]]

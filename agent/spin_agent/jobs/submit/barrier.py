@@ -95,13 +95,15 @@ class Barrier:
         self._left_out: set[str] = set()  # spares that have failed
         self._heard: set[str] = set()
 
-    def agree(self, step: str, report: Report, decide: Callable[[dict[str, Report]], Decision]) -> Decision:
+    def agree(
+        self, step: str, report: Report, decide: Callable[[dict[str, Report]], Decision], threads: int = _READERS
+    ) -> Decision:
         """Wait for every member's report, and return what the leader makes of them."""
         if self._me != self.leader:
             self._board.post(step, report)
             followed: Decision = self.read(self.leader, step)
             return followed
-        decision = decide({self._me: report, **self.read_all(step, self._spec["members"][1:])})
+        decision = decide({self._me: report, **self.read_all(step, self._spec["members"][1:], threads)})
         self._board.pause(0)
         self._board.post(step, decision)
         return decision

@@ -17,7 +17,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple, TypedDict, cast
 
 from spin_agent.jobs.folder import JobFolder, first_state, running_in
 from spin_agent.jobs.run import launchers, setup
@@ -38,13 +38,20 @@ from spin_agent.sync.workspace import Workspace
 from spin_agent.system import network
 
 
+class Ending(TypedDict):
+    """What a node tells a job about another that it needs."""
+
+    verdict: Verdict | None  # None until that one is over
+    last_place: int  # a place in the GPU queue that is not ahead of it
+
+
 class Dependencies(NamedTuple):
     """What a pending job uses of its agent."""
 
     node_paths: NodePaths
     queue: GpuQueue
     socket: Callable[[], str]  # where a queued job can be stopped
-    ending: Callable[[str], dict[str, Any]]
+    ending: Callable[[str], Ending]
 
 
 class PendingJob:
@@ -183,18 +190,13 @@ class PendingJob:
             for need in self.spec["needs"]:
                 self._await_need(need)
             self._await_gpus()
-        if self._is_leader:
-            self._barrier.read_all("ready", self._barrier.ranks[1:], threads=1)  # this can take days
-            self.spec["master_port"] = self._free_port()
-            self._board.post("ready", self.spec["master_port"])
-        else:
-            self._board.post("ready", True)
-            self.spec["master_port"] = self._barrier.read(self._barrier.leader, "ready")
+        # This can take days, so the leader spends only one thread on it.
+        self.spec["master_port"] = self._barrier.agree("ready", True, lambda _: self._free_port(), threads=1)
 
-    def _ask_about(self, need: Need) -> dict[str, Any]:
+    def _ask_about(self, need: Need) -> Ending:
         if self._me in need["members"]:
             return self._agent.ending(need["id"])
-        return self._barrier.ask(need["members"][0], need["contact"], "ending", job=need["id"])
+        return cast(Ending, self._barrier.ask(need["members"][0], need["contact"], "ending", job=need["id"]))
 
     def _await_need(self, need: Need) -> None:
         while not (ended := self._ask_about(need)["verdict"]):

@@ -11,7 +11,7 @@ from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.submit import isolation
 from spin_agent.jobs.submit.barrier import Board
 from spin_agent.jobs.submit.gpu_queue import GpuQueue
-from spin_agent.jobs.submit.pending_job import Dependencies, PendingJob
+from spin_agent.jobs.submit.pending_job import Dependencies, Ending, PendingJob
 from spin_agent.jobs.supervise import control, shapes
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, Verdict
@@ -159,8 +159,7 @@ class PendingJobs:
         shapes.check(reason, shapes.VERDICT)
         self.board(job).call_off(reason)
 
-    def _ending(self, job: str) -> dict[str, Any]:
-        """How a job ended, or None if it has not; and a place in the queue that is not ahead of it."""
+    def _ending(self, job: str) -> Ending:
         state = control.current_state(JobFolder.of(self._node_paths, job))
         if state is None or (state["over"] and state["verdict"] is None):
             raise AgentError(f"{self._node_paths.node} has lost job {job}, which this one needs")
