@@ -25,11 +25,11 @@ def main():
     began = time.monotonic()
     plans = dict(enumerate(trials.draw(arguments.plants, arguments.healthy, arguments.seed, arguments.unforked)))
     plans = {number: plan for number, plan in plans.items() if number in (arguments.only or plans)}
-    with trials.bench() as carry_out:
+    with trials.open_bench() as bench:
 
         def run(number):
             try:
-                miss = carry_out(plans[number])
+                miss = trials.carry_out(bench, plans[number])
             except (SpinError, TimeoutError) as error:
                 miss = str(error)
             print(f"{number:3} {plans[number]}: {f'MISSED: {miss}' if miss else 'ok'}", file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 from spin import SyncSet
@@ -72,26 +73,33 @@ def draw(plants, healthy, seed, unforked_every):
     return plans
 
 
+class Bench(NamedTuple):
+    world: World
+    nodes: SyncSet
+    torchrun: list[str]  # the command of the forked one
+
+
 @contextlib.contextmanager
-def bench():
-    """Yield a function that carries out a plan on two nodes, and returns what Spin got wrong, or None."""
+def open_bench():
+    """Two local nodes, with the project pushed."""
     with LocalCluster(2) as cluster, contextlib.closing(World(cluster)) as world:
         world.write({path.name: path.read_bytes() for path in PROJECT.glob("*.py")})
-        socket_path = str(cluster.root / "torchrun")
-        server = world.start_program([sys.executable, "forked_torchrun.py", socket_path], stderr=subprocess.STDOUT)
+        torchrun = [sys.executable, "forked_torchrun.py", str(cluster.root / "torchrun")]
+        server = world.start_program(torchrun, stderr=subprocess.STDOUT)
         assert server.stdout.readline() == "ready\n"
         with mock.patch.dict(os.environ, world.env), SyncSet.load("myset", world.project) as nodes:
             nodes.push()
-            yield lambda plan: _carry_out(nodes, socket_path, plan)
+            yield Bench(world, nodes, torchrun)
 
 
-def _carry_out(nodes, socket_path, plan):
+def carry_out(bench, plan):
+    """Return what Spin got wrong, or None."""
     kind = KINDS.get(plan.what)
     is_live = kind in (None, "slow") or (kind in ("hang", "mismatch") and plan.watcher == "ranks")
-    launcher = ["forked_torchrun.py", socket_path] if plan.is_forked else ["-m", "torch.distributed.run"]
+    launcher = bench.torchrun if plan.is_forked else [sys.executable, "-m", "torch.distributed.run"]
     watcher = plan.watcher if kind in ("hang", "mismatch") else None
-    job = nodes.run(
-        [sys.executable, *launcher, "--nproc-per-node=2", "train.py"],
+    job = bench.nodes.run(
+        [*launcher, "--nproc-per-node=2", "train.py"],
         nodes="all",
         env={"PLAN": json.dumps({**asdict(plan), "timeout": _LIMIT if watcher == "timeout" else 600})},
         grace=1,
