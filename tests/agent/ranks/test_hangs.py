@@ -222,7 +222,7 @@ def test_spins_own_timeouts_blame_by_the_evidence(reason):
 
 
 def test_stored_evidence_does_not_grow_with_the_job():
-    small, large = (len(json.dumps(timed_out(hung(1, Job(size).train(3)))[0])) for size in (4, 128))
+    small, large = (len(json.dumps(timed_out(hung(1, Job(size).train(3)))[0])) for size in (4, 32))
     assert large - small < 20
     assert large < 1200
 

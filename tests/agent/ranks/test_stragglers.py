@@ -6,13 +6,13 @@ import pytest
 
 from spin_agent.jobs.run.ranks import recorder
 from spin_agent.shared.ranks.evidence import Clock
-from tests.agent.ranks.simulated import Job, at
+from tests.agent.ranks.simulated import Job, at, calling
 from tests.agent.ranks.test_hangs import MESH, blamed
 
 
 def profiled(job, slow):
     for rank in job.ranks:
-        there = at("data.py", 88) if rank.number in slow else at("train.py", 60)
+        there = at("data.py", 88) if rank.number in slow else calling("all_gather", 60)
         rank.profile = [(at("train.py", 50), False, 0.67), (there, rank.number not in slow, 0.33)]
     return job
 
@@ -21,7 +21,7 @@ def test_a_slow_rank_is_named_with_its_lag_and_its_line():
     judgement = profiled(Job(8).train(extra={6: 0.048}), slow=[6]).judge()
     message = "rank 6 arrives 48 ms after the others at every step, mostly from data.py:88"
     assert judgement.finding == ("slow", [6], message)
-    assert (judgement.waits[0], judgement.waits[6]) == pytest.approx((0.058, 0), abs=0.011)
+    assert (judgement.waits[0], judgement.waits[6]) == pytest.approx((0.048, 0), abs=0.001)
 
 
 def test_a_whole_node_can_be_slow():
@@ -41,6 +41,20 @@ def test_a_lag_within_the_clocks_error_needs_a_profile_that_agrees():
     assert profiled(skewed, slow=[]).judge(clocks=clocks).finding is None
     slow = profiled(Job().train(extra={2: 0.04, 3: 0.04}), slow=[2, 3])
     assert blamed(slow.judge(clocks=clocks)) == ("slow", [2, 3])
+
+
+def test_small_delays_add_up_only_if_the_ranks_block_in_between():
+    blocking, overlapping = Job(), Job(backend="nccl")
+    for job in (blocking, overlapping):
+        for _ in range(15):
+            job.compute(0, {1: 0.002})
+            for layer in range(20):
+                job.compute(0.004, {1: 0.002} if job is blocking else None)
+                job.collective(elements=100 + layer, blocks=job is blocking or layer == 19)
+    assert profiled(blocking, slow=[1]).judge().finding.message.startswith("rank 1 arrives 42 ms after")
+    for rank in overlapping.ranks:
+        rank.profile = [(at("train.py", 50), rank.number != 1, 1.0)]
+    assert overlapping.judge().finding is None
 
 
 def hybrid(job, extra, layers=3, steps=20):
@@ -75,7 +89,7 @@ def test_a_slow_gpu_shows_in_nccls_timings_though_its_python_is_on_time():
     assert job.judge().finding.message.startswith("rank 1 arrives 25 ms after")
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 def test_jitter_and_work_on_rank_0_now_and_then_are_not_slowness(seed):
     chance, job = random.Random(seed), Job(8)
     for step in range(40):

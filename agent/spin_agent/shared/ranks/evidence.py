@@ -46,6 +46,7 @@ class Profile(TypedDict):
 
     places: dict[str, float]  # by file:line
     pending: float  # with a collective unfinished
+    blocked: float  # inside a call of torch.distributed
 
 
 class RankEvidence(TypedDict):

@@ -195,10 +195,13 @@ def _activity(pause: _Pause, stack: Sequence[Frame], condition: Condition) -> Ac
 
 def _profile(samples: Sequence[tuple[list[Frame], bool, float]], folder: str) -> Profile:
     total = sum(seconds for _, _, seconds in samples)
-    profile = Profile(places={}, pending=sum(seconds for _, is_pending, seconds in samples if is_pending) / total)
-    for stack, _, seconds in samples:
+    profile = Profile(places={}, pending=0.0, blocked=0.0)
+    for stack, is_pending, seconds in samples:
+        share = seconds / total
+        profile["pending"] += share * is_pending
+        profile["blocked"] += share * bool(frames.call(stack))
         if place := frames.place(without_hook(stack), folder):
-            profile["places"][name_line(place)] = profile["places"].get(name_line(place), 0.0) + seconds / total
+            profile["places"][name_line(place)] = profile["places"].get(name_line(place), 0.0) + share
     return profile
 
 
