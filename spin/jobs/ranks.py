@@ -9,22 +9,16 @@ from dataclasses import dataclass
 from spin.config import Node
 from spin.core.parallel import each
 from spin.errors import combine
+from spin.jobs.conditions import Finding
 from spin.jobs.info import JobInfo
 from spin.transport.context import Context
 from spin_agent.shared.operations.ranks import Depth, NodeSurvey, read_clock, survey_ranks
-from spin_agent.shared.ranks.evidence import STANDSTILL, Clock, Condition, Kind, RankEvidence
+from spin_agent.shared.ranks.evidence import STANDSTILL, Clock, Condition, RankEvidence
 from spin_agent.shared.ranks.findings import Judgement, judge
 from spin_agent.shared.ranks.wording import name_place
 
 _CLOCK_READINGS = 4
 _GOOD_CLOCK = 0.001  # seconds of error that need no further reading
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: Kind
-    ranks: list[int]  # empty if all wait and none is to blame, as when the network has stopped
-    message: str
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import statistics
 import time
 from dataclasses import dataclass
 
+from spin.jobs.conditions import Finding
 from spin.jobs.info import JobInfo
-from spin.jobs.ranks import Finding, examine
+from spin.jobs.ranks import examine
 from spin.transport.context import Context
 
 _CLOSE_LOOK = 30.0  # seconds between the looks that cost each rank some 10 ms; the others cost it nothing

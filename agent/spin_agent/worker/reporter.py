@@ -46,17 +46,19 @@ class _Reporter:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._lock = _thread.allocate_lock()  # held while in torch
-        self._requests: socket.socket | None = None
+        self._is_running = False
         self._counters: object = None
         self._members: dict[str, list[tuple[int, int, int]]] = {}
 
     def begin(self) -> None:
         self._thread_id, self._since, self._members = _thread.get_ident(), time.time_ns(), {}
-        if self._requests is None:
-            self._requests, theirs = socket.socketpair()
+        if not self._is_running:
+            self._is_running = True
+            ours, theirs = socket.socketpair()
+            ours.setblocking(True)  # whatever default timeout the script has set
             with theirs:
                 hook.send("reporter", {}, [theirs.fileno()])
-            _thread.start_new_thread(self._run, (self._requests,))
+            _thread.start_new_thread(self._run, (ours.detach(),))  # a socket object would be reported as unclosed
             atexit.register(self._stop)
 
     def _stop(self) -> None:
@@ -64,7 +66,7 @@ class _Reporter:
         if self.pid == os.getpid():
             self._lock.acquire(timeout=2)
 
-    def _run(self, requests: socket.socket) -> None:
+    def _run(self, requests: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the script's own threads
         poller = select.poll()
         poller.register(requests, select.POLLIN)
@@ -75,7 +77,7 @@ class _Reporter:
                 with self._lock:
                     fields = self._pulse(with_entries=bool(asked))
                 hook.send("pulse", {**fields, "profile": profile})
-                asked = requests.recv(64) if poller.poll(1000 * _PULSE) else None
+                asked = os.read(requests, 64) if poller.poll(1000 * _PULSE) else None
         except Exception:  # the supervisor falls back to stacks by signal, and says so
             hook.send("reporter-failed", {})
 

@@ -16,7 +16,7 @@ from spin_agent.shared.ranks.wording import name_ranks, name_time
 
 _FEWEST_STEPS = 4
 _LEAST_LAG, _LEAST_SHARE = 0.003, 0.1  # in seconds, and of a step
-_MOST_STEPS = 0.7  # the share of steps in which a slow rank must be late; one long evaluation is not slowness
+_MOST_STEPS = 0.75  # the share of steps in which a slow rank must be late; one long evaluation is not slowness
 _NEVER = float("-inf")
 
 
@@ -92,7 +92,7 @@ def _lag(ranks: Mapping[int, RankEvidence], waits: Mapping[int, Sequence[float]]
     lags = {
         rank: usual - typical[rank]
         for rank, steps in waits.items()
-        if usual - typical[rank] >= _least(step) and steps[int(_MOST_STEPS * len(steps))] <= usual / 2
+        if usual - typical[rank] >= _least(step) and steps[int(_MOST_STEPS * len(steps))] <= usual / 4
     }
     if not (lags and step):
         return None
