@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.cluster import wait_until
 from tests.gpu.card import ask, holders
 from tests.jobs.support import await_text, blamed, lines_of, sh, states
 
@@ -85,3 +86,15 @@ def test_a_stall_points_at_the_rank_that_the_others_wait_for(world):
     assert blamed(info) == ("node2", "stall"), info["cause"]
     assert info["cause"]["lines"][1].endswith("in dawdle")
     assert holders() == []
+
+
+def test_ranks_reads_nccls_recorder(world):
+    job = world.detach("--all", "--grace", "1", "--", "torchrun", "worker.py", "hang")
+    try:
+        finding = wait_until(lambda: world.json("ranks", job)["finding"], "a finding", 90)
+        found = world.json("ranks", job)
+    finally:
+        world.spin("stop", job)
+    assert (finding["kind"], finding["ranks"], found["notes"]) == ("hang", [1], []), found
+    assert "has not entered all_reduce #2" in finding["message"] and finding["message"].endswith("dawdle")
+    assert [(rank["gpu"], rank["is_waiting"]) for rank in found["ranks"]] == [(0, True), (0, False)]
