@@ -106,7 +106,8 @@ def _check_ranks(context: Context, query: LogQuery, readers: list[_Reader]) -> N
     elif others:
         raise UsageError(problem, f"Choose among ranks {others}.")
     else:
-        raise UsageError(problem, "Leave out --rank. Only a Python with Spin's hook that prints to the log has one.")
+        why = "A rank has one only with Spin's hook, and not behind a terminal, a file or a filter."
+        raise UsageError(problem, f"Leave out --rank. {why}")
 
 
 def matching(blocks: Iterator[LogBlock], pattern: re.Pattern[str]) -> Iterator[LogBlock]:

@@ -34,7 +34,7 @@ class Nodes:
     def __init__(self, folder, count):
         self.names = names = [f"node{number:03}" for number in range(count)]
         stored = {
-            **dict.fromkeys(["name", "task", "snapshot", "git", "terminal"]),
+            **dict.fromkeys(["name", "task", "snapshot", "git", "terminal", "on_end"]),
             "id": "job",
             "folder": "job",
             "project": "p",
