@@ -64,7 +64,7 @@ def _report(error: Any) -> None:
     import traceback
 
     if type(error).__module__ == "torch.multiprocessing.spawn":  # it stands for the failure of a child
-        child = {"child": error.error_pid, "code": getattr(error, "exit_code", None), "traceback": str(error)}
+        child = {"child": error.pid, "code": getattr(error, "exit_code", None), "traceback": str(error)}
         hook.send("child-failed", child)
     elif type(error).__name__ != "ChildFailedError":
         lines = traceback.format_exception(type(error), error, error.__traceback__)
