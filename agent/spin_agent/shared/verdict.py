@@ -128,6 +128,12 @@ def _weight(result: Outcome) -> int:
 
 def _cause(rules: Rules, first: Evidence, evidence: Sequence[Evidence]) -> Cause:
     node, found = first.node, first.outcome["fault"]
+    halted_by = first.outcome["halted_by"]
+    if halted_by in ("stall", "hang") or (halted_by != "timeout" and found and found["collateral"]):
+        from spin_agent.shared.blame import blame  # here, since every command imports this module
+
+        if cause := blame(rules, node, first.outcome, [item.outcome for item in evidence]):
+            return cause
     if first.outcome["halted_by"] == "timeout":
         found = fault("timeout", "timeout", f"the job ran past its timeout of {rules['timeout']:g} s")
     elif first.outcome["halted_by"] == "stall":
@@ -176,6 +182,8 @@ def _stall(rules: Rules, evidence: Sequence[Evidence]) -> tuple[str, Fault]:
 
 
 def _own_exit_code(result: Outcome) -> int:
+    if result["halted_by"] == "hang":
+        return _EXIT_CODES["stall"]
     if result["halted_by"] is None and result["exit_code"]:
         return result["exit_code"]
     return 1  # it was already failing when Spin's signal came, and its exit code reflects the signal
