@@ -15,7 +15,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-CRASH_FILE = "crash"
 _STANDS_FOR_NULL = "SPIN_NULL_PIPE"  # so that a rank which inherits that pipe makes one of its own
 _LONGEST_HOLD = 3.0
 
@@ -64,8 +63,8 @@ def _report(error: Any) -> None:
     import traceback
 
     if type(error).__module__ == "torch.multiprocessing.spawn":  # it stands for the failure of a child
-        child = {"child": error.pid, "code": getattr(error, "exit_code", None), "traceback": str(error)}
-        hook.send("child-failed", child)
+        pid = getattr(error, "error_pid", None) or error.pid  # its name in torch 2.1
+        hook.send("child-failed", {"child": pid, "code": getattr(error, "exit_code", None), "traceback": str(error)})
     elif type(error).__name__ != "ChildFailedError":
         lines = traceback.format_exception(type(error), error, error.__traceback__)
         hook.send("exception", {"traceback": "".join(lines)})
@@ -88,7 +87,7 @@ def _keep_errors() -> None:
 def _dump_stack_on_crash() -> None:
     if faulthandler.is_enabled() and not _is_installed:
         return
-    descriptor = os.open(hook.private_path(CRASH_FILE), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    descriptor = os.open(hook.private_path("crash"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     file = os.fstat(descriptor)
 
     def use_stderr() -> None:

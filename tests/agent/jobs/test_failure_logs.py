@@ -89,6 +89,11 @@ def test_a_rank_that_has_timed_out_is_a_victim_before_it_aborts():
     assert diagnose(logged(TIMEOUT), None, False)["timed_out"]
 
 
+def test_the_rank_that_torchrun_ended_without_a_timeout_is_unaffected():
+    others = "".join(logged(TIMEOUT).replace("ank5", f"ank{rank}") for rank in (4, 7))
+    assert diagnose(under_torchrun(others + CASES["timeout-garbled"].output, -6), 1, False)["unaffected"] == [6]
+
+
 def test_the_log_of_torch_2_1_says_that_workers_are_being_ended():
     line = "[2024-03-18 17:38:50,208] torch.distributed.elastic.multiprocessing.api: [WARNING] Sending process 12 "
     assert is_ending_workers(f"{line}closing signal SIGTERM".encode())

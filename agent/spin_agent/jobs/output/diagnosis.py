@@ -32,6 +32,7 @@ class _Summary(NamedTuple):
     """What torchrun says of its workers."""
 
     codes: dict[int | None, int]  # of those that failed by themselves, by rank; None until it has listed the ranks
+    ended: list[int]  # the ranks that it ended itself
     first_rank: int | None  # of the node
 
 
@@ -71,7 +72,10 @@ def diagnose(output: str, exit_code: int | None, oom_killed: bool, project: str 
         signalled = re.search(_SIGNALLED_TORCHRUN, "\n".join(line.text for line in lines[-3:]))
         code = -int(signalled[1]) if signalled else as_returncode(exit_code)  # Spin diagnoses before it signals
         endings = _commands_endings(code or exit_code, lines)
-    found = first_fault([explain(ending, project, oom_killed) for ending in endings])
+    faults = [explain(ending, project, oom_killed) for ending in endings]
+    found = first_fault(faults)
+    if found and found.get("timed_out"):
+        found["unaffected"] = sorted(set(summary.ended) - {other["worker"] for other in faults if other})
     if found and not summary.codes:
         found["worker_exit_code"] = None
     elif found and found["worker_exit_code"] is None:
@@ -112,14 +116,15 @@ def _read(output: str) -> tuple[_Summary, list[_Line]]:
 def _summary(output: str) -> _Summary:
     noticed = re.findall(_FIRST_FAILED_WORKER, output)
     if not noticed:
-        return _Summary({}, None)
+        return _Summary({}, [], None)
     code, local_rank = map(int, noticed[-1])
     listed = [tuple(map(int, worker)) for worker in re.findall(_SUMMARISED_WORKER, output)]
     codes: dict[int | None, int] = {next((rank for rank, local, _ in listed if local == local_rank), None): code or 1}
     # Another worker can die of a lost connection before torchrun looks. Ignore TERM and KILL that torchrun sent.
     sent = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGKILL if "forcefully exiting" in output else 0)
     codes.update({rank: other for rank, _, other in listed if other not in sent})
-    return _Summary(codes, listed[0][0] - listed[0][1] if listed else None)
+    ended = [rank for rank, _, _ in listed if rank not in codes]
+    return _Summary(codes, ended, listed[0][0] - listed[0][1] if listed else None)
 
 
 def _attribute(lines: list[str], first_rank: int | None) -> list[_Line]:

@@ -174,7 +174,7 @@ class Failures:
             return None, None
         with self._troubles.noting("its output could not be searched for the cause"):
             found, when = self._reported(exit_code, oom_killed) or self._logged(output, exit_code, oom_killed)
-            if found and found.get("timed_out"):
+            if found and found.get("timed_out") and any(record.is_rank for record in self._records.values()):
                 found["unaffected"] = [one.worker.rank for one in self._records.values() if self._is_unaffected(one)]
             return found, when
         return fault("exit", "exit", f"exited with code {exit_code}") if exit_code else None, None
