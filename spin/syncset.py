@@ -328,8 +328,15 @@ class SyncSet:
         named = job if job is None or isinstance(job, list | tuple) else [job]
         return clean(self._context, seconds(older_than) or 0.0, named)
 
-    def disconnect(self) -> None:
-        """End the warm connections, and the agents once they are idle. Jobs go on."""
+    def disconnect(self, *, remove_boot_entry: bool = False) -> None:
+        """End the warm connections, and the agents once they are idle. Jobs go on.
+
+        `remove_boot_entry` first removes what `start_at_boot` put in each node's crontab or systemd.
+        """
+        if remove_boot_entry:
+            from spin.jobs.outages import remove_boot_entries
+
+            remove_boot_entries(self._context)
         each(self._context.members, self._context.connections.disconnect).all()
 
     # Monitoring.

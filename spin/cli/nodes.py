@@ -149,10 +149,11 @@ def clean(set_name: str, older_than: str, jobs: tuple[str, ...], as_json: bool) 
 
 @command("disconnect")
 @set_argument
-def disconnect(set_name: str) -> None:
+@click.option("--remove-boot-entry", is_flag=True, help="Also undo `start_at_boot` on the nodes.")
+def disconnect(set_name: str, remove_boot_entry: bool) -> None:
     """End warm connections and idle agents. Jobs go on.
 
     \b
       spinctl disconnect myset
     """
-    open_set(set_name).disconnect()
+    open_set(set_name).disconnect(remove_boot_entry=remove_boot_entry)
