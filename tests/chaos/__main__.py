@@ -1,38 +1,37 @@
-"""Throw seeded faults at running 4-node jobs on real sshd, and count the misses of each target. Needs root."""
+"""Throw seeded faults at running jobs on real sshd, and count the misses of each target. Needs root."""
 
 import argparse
 import sys
 import time
 
-from tests.chaos import campaign
+from tests.chaos import campaign, endurance, trial
+from tests.chaos.faults import FAULTS
+from tests.chaos.outages import OUTAGES
+from tests.chaos.results import table
 from tests.cluster import NamespaceCluster
-
-
-def report(result):
-    scenario = result.scenario
-    job = f"{'DDP' if scenario.ddp else 'plain'}, {'attached' if scenario.attached else 'detached'}"
-    outcome = "; ".join(f"MISSED {target}: {why}" for target, why in result.misses.items())
-    outcome = outcome or f"ok, over after {result.seconds:.1f} s"
-    sys.stderr.write(f"{scenario.number:3} {scenario.fault}, {scenario.victim} ({job}): {outcome}\n")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="every tenth is against real DDP")
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--parallel", type=int, default=6, help="how many clusters run at once")
+    parser.add_argument("--parallel", type=int, default=10, help="how many clusters run at once")
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run only these of the jobs with restarts")
     arguments = parser.parse_args()
     if min(arguments.faults, arguments.parallel) < 1:
         parser.error("--faults and --parallel must be at least 1")
     if reason := NamespaceCluster.available():
         sys.exit(f"chaos cannot run here: {reason}")
 
-    began = time.monotonic()
-    results = campaign.run(campaign.draw(arguments.faults, arguments.seed), arguments.parallel, report)
-    print(campaign.table(results))
-    lines, in_flight = sum(one.lines for one in results), sum(one.in_flight for one in results)
-    print(f"\n{lines} lines were printed; {in_flight} were still in a pipe when their node crashed")
-    print(f"seed {arguments.seed}, {time.monotonic() - began:.0f} s")
+    began, scenarios = time.monotonic(), campaign.draw(arguments.faults, arguments.seed)
+    if arguments.only:
+        scenarios = [one for one in scenarios if isinstance(one, endurance.Scenario) and one.number in arguments.only]
+    results = campaign.run(scenarios, arguments.parallel, lambda result: sys.stderr.write(f"{result}\n"))
+    print("Jobs with restarts and checkpoints, which must go on")
+    print(table([one for one in results if one.restarts], OUTAGES, endurance.TARGETS, "longest to a safe save"))
+    print("\nJobs without restarts, which must end and say why")
+    print(table([one for one in results if not one.restarts], FAULTS, trial.TARGETS, "longest to end"))
+    print(f"\nseed {arguments.seed}, {time.monotonic() - began:.0f} s")
     sys.exit(any(one.misses for one in results))
 
 

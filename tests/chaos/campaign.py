@@ -1,26 +1,65 @@
 """Many trials, drawn from a seed and spread over several clusters."""
 
 import collections
+import itertools
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.chaos import endurance, trial
 from tests.chaos.faults import FAULTS
-from tests.chaos.trial import NODES, TARGETS, Scenario, Trial
+from tests.chaos.outages import OUTAGES
 from tests.cluster import NamespaceCluster
 
-_DDP_EVERY = 10
+_FATAL_SHARE = 6  # one fault in so many strikes a job that has no restarts
+_DDP_EVERY = 6
+_ROUNDS = 5
+_SHAPES = [(2, 1), (2, 0), (3, 1), (2, 2), (3, 0), (1, 1)]  # ranks and spares
 
 
 def draw(count, seed):
+    """Scenarios with that many faults in all. The long ones are first, so that the clusters finish together."""
+    chance, fatal = random.Random(seed), count // _FATAL_SHARE
+    return [*draw_endurance(count - fatal, chance), *draw_fatal(fatal, chance)]
+
+
+def draw_fatal(count, chance):
     """Plain jobs and DDP jobs each go through all the faults before they meet one again."""
-    chance, decks = random.Random(seed), {False: [], True: []}
+    decks = {False: [], True: []}
     for number in range(count):
         ddp = number % _DDP_EVERY == 0
         decks[ddp] = decks[ddp] or chance.sample(list(FAULTS), len(FAULTS))
         fault = decks[ddp].pop()
         attached = FAULTS[fault].kind is None or chance.random() < 0.5
-        yield Scenario(number, fault, f"node{chance.randrange(NODES)}", ddp, attached, chance.uniform(0, 1.5))
+        victim = f"node{chance.randrange(trial.NODES)}"
+        yield trial.Scenario(number, fault, victim, ddp, attached, chance.uniform(0, 1.5))
+
+
+def draw_endurance(count, chance):
+    """The fault that has been drawn least is next, of those that suit the job."""
+    drawn = collections.Counter()
+
+    def pick(names):
+        name = min(names, key=lambda name: (drawn[name], chance.random()))
+        drawn[name] += 1
+        return name
+
+    for number, (ranks, spares) in enumerate(itertools.cycle(_SHAPES)):
+        suited = [name for name, one in OUTAGES.items() if spares or not (one.target == "spare" or one.needs_takeover)]
+        rounds = []
+        while len(rounds) < _ROUNDS and drawn.total() < count:
+            first = OUTAGES[(faults := [pick(suited)])[0]]
+            # A sole rank is replaced on the controller's word, which a second fault can make wrong.
+            if ranks > 1 and not first.needs_takeover and drawn.total() < count and chance.random() < 0.35:
+                others = [name for name in suited if name != faults[0] and not OUTAGES[name].needs_takeover]
+                faults.append(
+                    pick(others if not first.loses_disk else [n for n in others if not OUTAGES[n].loses_disk])
+                )
+            rounds.append(endurance.Round(tuple(faults), chance.choice([2, 8, 16, 25]), chance.randrange(10**6)))
+        if not rounds:
+            return
+        attached = ranks == 1 or chance.random() < 0.4
+        yield endurance.Scenario(number, ranks, spares, attached, chance.choice([20, 60]), tuple(rounds))
 
 
 def run(scenarios, parallel, on_result):
@@ -28,12 +67,13 @@ def run(scenarios, parallel, on_result):
 
     def work():
         while waiting:
-            with NamespaceCluster(NODES, venv=sys.prefix) as cluster:
-                while scenario := _take(waiting):
-                    results.append(result := Trial(cluster, scenario).run())
-                    on_result(result)
-                    if result.misses:
-                        break  # the cluster may be in no state for another
+            with NamespaceCluster(trial.NODES, venv=sys.prefix) as cluster:
+                is_sound = True  # after a miss, the cluster may be in no state for another trial
+                while is_sound and (scenario := _take(waiting)):
+                    for result in scenario.trial(cluster).run():
+                        results.append(result)
+                        on_result(result)
+                        is_sound = not result.misses
 
     with ThreadPoolExecutor(parallel) as pool:
         try:
@@ -42,21 +82,6 @@ def run(scenarios, parallel, on_result):
         finally:
             waiting.clear()
     return results
-
-
-def table(results):
-    rows = [["fault", "runs", "DDP", *TARGETS, "longest to end"]]
-    groups = {name: [one for one in results if one.scenario.fault == name] for name in FAULTS} | {"all": results}
-    for name, group in groups.items():
-        if group:
-            misses = [sum(target in one.misses for one in group) for target in TARGETS]
-            seconds = [one.seconds for one in group if FAULTS[one.scenario.fault].kind]
-            longest = f"{max(seconds):.1f} s" if seconds else "-"
-            rows.append([name, len(group), sum(one.scenario.ddp for one in group), *misses, longest])
-    return "\n".join(
-        f"{name:18}" + "".join(f"{cell:>{len(title) + 2}}" for cell, title in zip(cells, rows[0][1:], strict=True))
-        for name, *cells in rows
-    )
 
 
 def _take(waiting):

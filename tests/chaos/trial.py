@@ -1,4 +1,4 @@
-"""One fault against one running job, and the check of every target."""
+"""One fault against a job that has no restarts, and the check of every target."""
 
 import contextlib
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.chaos.faults import FAULTS
-from tests.cluster import wait_until
+from tests.chaos.results import Result, await_
 from tests.jobs.support import blamed, kill, lines_of
 from tests.world import World
 
@@ -25,13 +25,8 @@ class Scenario(NamedTuple):
     attached: bool  # whether `run` stays with the job
     after: float  # seconds from the first line to the fault
 
-
-class Result(NamedTuple):
-    scenario: Scenario
-    misses: dict[str, str]  # by target
-    seconds: float  # from the fault until no process of the job was left
-    lines: int
-    in_flight: int
+    def trial(self, cluster):
+        return Trial(cluster, self)
 
 
 class Trial:
@@ -43,7 +38,6 @@ class Trial:
         self._followed = self.folder / "followed"
         self._follower = None
         self._misses = {}
-        self._lines = self._in_flight = 0
 
     def run(self):
         seconds = float("nan")
@@ -60,7 +54,10 @@ class Trial:
         finally:
             with contextlib.suppress(AssertionError):  # what was left behind has been counted
                 self.world.close()
-        return Result(self._scenario, self._misses, seconds, self._lines, self._in_flight)
+        scenario = self._scenario
+        job = f"{'DDP' if scenario.ddp else 'plain'}, {'attached' if scenario.attached else 'detached'}"
+        label = f"{scenario.number} on {self.victim} ({job}, no restarts)"
+        yield Result(label, (scenario.fault,), False, self._misses, seconds if self._fault.kind else None)
 
     def replace_controller(self):
         kill(self.world.cluster.processes("controller"))  # its warm connections too
@@ -68,6 +65,7 @@ class Trial:
 
     def _start(self):
         self.folder.mkdir()
+        self.world.configure(lost_after="12s")
         self.world.write({"workload.py": Path(__file__).with_name("workload.py").read_text()})
         launcher = ["torchrun"] if self._scenario.ddp else ["sh", "-c", 'python3 "$@"; exit', "sh"]
         arguments = ["--all", "--push", "--grace", "5", "--", *launcher, "workload.py", self.folder]
@@ -112,11 +110,9 @@ class Trial:
     def _check_verdict(self):
         def listing():
             found = self.world.json("jobs")
-            return not found["unreachable"] and found["jobs"]
+            return not found["unreachable"] and found["jobs"][0]["ended"] and found["jobs"]
 
-        [info] = _await(listing, "every node to answer")
-        if info["ended"] is None:
-            self._misses["stuck"] = f"it is listed as {info['state']}"
+        [info] = _await(listing, "every node to answer, and the job to be listed as over")
         code = self._fault.exit_codes[self._scenario.ddp]
         expected = (code, self._fault.kind and (self.victim, self._fault.kind))
         if (info["exit_code"], info["cause"] and blamed(info)) != expected:
@@ -136,8 +132,6 @@ class Trial:
             # A worker may have been ended between printing a line and noting it.
             if kept != list(range(len(kept))) or not len(due) <= len(kept) <= len(ledger) + 1:
                 self._misses["log line"] = f"{node} printed {len(ledger)} lines, and its log has {kept}"
-            self._lines += len(ledger)
-            self._in_flight += max(len(ledger) - len(kept), 0)
             if self._follower:
                 shown = _numbers(node, self._followed.read_text())
                 if shown != (kept[: len(shown)] if is_victim and self._fault.kind == "node-lost" else kept):
@@ -153,4 +147,4 @@ def _numbers(node, output):
 
 
 def _await(condition, what, timeout=_TIMEOUT):
-    return wait_until(lambda: condition() or time.sleep(0.3), what, timeout)  # many trials poll at once
+    return await_(condition, what, timeout)

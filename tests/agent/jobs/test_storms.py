@@ -53,7 +53,7 @@ def stormy(seed, mends, ranks=None, spares=None, **rules):
             (job.fail, one),
             (job.fail, draw.choice(job.ranks)),
             (job.reboot, one, min(duration, 70), False, draw.random() < 0.5),
-            (job.reboot, wipeable, min(duration, 70), True),
+            (job.reboot, wipeable, min(duration, 70), len(job.names) > 1),  # or no record of the job would be left
             (reboot_all, job.names if draw.random() < 0.5 else some(), min(duration, 70)),
             (job.split, some(), duration),
             (job.split, [one], duration),
@@ -110,6 +110,9 @@ def test_on_end_runs_once_however_a_storm_ends_the_job(seeds):
         job = stormy(seed, mends=True, restarts=seed % 3, rejoin_within=1000, on_end="true")
         job.detach()
         job.run(until=CALM_AFTER + 700).check_safety()
+        assert len(job.on_ends) == 1
+        job.attach()  # for members that missed the end, and outlived the one that stayed to tell them
+        job.run(until=job.now + 100)
         assert (len(job.on_ends), job.unfinished()) == (1, [])
 
 
