@@ -229,6 +229,17 @@ class SyncSet:
 
         return Submission(self._context, self._pusher, settings).run(command)
 
+    def run_on_save(
+        self, command: Sequence[str], *, stop: threading.Event | None = None, **settings: Unpack[RunSettings]
+    ) -> Generator[Job, None, None]:
+        """Push and run, warm. After every change, stop the job and do so again. The last job ends with the iteration."""
+        from spin.jobs.rerun import rerun_on_save
+
+        settings["push"] = True
+        if settings.get("warm") is None:
+            settings["warm"] = self.config.worker_hook
+        return rerun_on_save(self._pusher, lambda: self.run(command, **settings), self._context.reporter, stop)
+
     def task(
         self, *names: str, args: Sequence[str] = (), rerun: bool = False, **settings: Unpack[RunSettings]
     ) -> Sequence[Job]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,10 +24,11 @@ from spin.cli.output import print_json, print_table
 from spin.cli.prefixer import Prefixer
 from spin.config import fold_names
 from spin.errors import name_some
-from spin.reporter import human_size
+from spin.reporter import human_size, human_time
 
 if TYPE_CHECKING:
     from spin.nodes.status import NodeStatus
+    from spin_agent.shared.operations.warm import WarmParent
 
 
 @command("status")
@@ -43,6 +45,9 @@ def status(set_name: str, as_json: bool) -> int:
         print_json(result)
     else:
         print_table(["NODE", "STATE", "SNAPSHOT", "GPUS", "JOBS"], map(_status_row, result.nodes))
+        if warm := [_warm_row(node.name, parent) for node in result.nodes for parent in node.warm]:
+            print()
+            print_table(["NODE", "WARM FOR", "MEMORY", "IDLE", "PACKAGES"], warm)
     for defect in dict.fromkeys(filter(None, (node.defect for node in result.nodes))):
         names = fold_names(node.name for node in result.nodes if node.defect == defect)
         terminal.warn(f"{names} has {defect}; `spinctl push {set_name}` mends that")
@@ -60,6 +65,18 @@ def _status_row(node: NodeStatus) -> list[str]:
     gpus = ", ".join([*(f"{count} x {model}" for model, count in models.items()), *filter(None, [node.gpu_problem])])
     jobs = [*node.jobs, *([f"({len(node.queued)} queued)"] if node.queued else [])]
     return [name, "up", snapshot, gpus or "none", " ".join(jobs) or "-"]
+
+
+def _warm_row(node: str, parent: WarmParent) -> list[str]:
+    program = f"{os.path.basename(parent['program'])} in {parent['project']}"
+    packages = name_some(parent["packages"]) + (" (loading)" if parent["loading"] else "")
+    return [
+        node,
+        program,
+        human_size(parent["memory"]),
+        human_time(parent["idle"]) if parent["idle"] else "-",
+        packages,
+    ]
 
 
 def _report_errors(errors: dict[str, str | None]) -> None:

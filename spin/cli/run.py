@@ -37,6 +37,7 @@ _OPTIONS = [
     click.option("-d", "--detach", is_flag=True, help="Print the job's id and return."),
     click.option("--name", help="A name to find the job by."),
     click.option("--push", is_flag=True, help="Push first."),
+    click.option("--warm/--cold", default=None, help="Start Python from a process that has its imports done, or not."),
     env_option,
     click.option("--secret", "secrets", metavar="NAME", multiple=True, help="Pass a variable that must not be stored."),
     click.option("--timeout", metavar="T", help="Fail after this long: 90, 90s, 15m, 24h."),
@@ -97,8 +98,9 @@ def _announce(job: Job) -> None:
 @command("run")
 @set_argument
 @_run_options
+@click.option("--watch", is_flag=True, help="On every save, stop the job, push, and run it again, warm.")
 @command_argument
-def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, **flags: Any) -> int:
+def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, watch: bool, **flags: Any) -> int:
     """Start a job and stream its output.
 
     Ctrl-C stops the job everywhere. A closed terminal or a lost network does not.
@@ -108,8 +110,15 @@ def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, **flags: Any) ->
       spinctl run myset --all --push -d --restarts 3 -- torchrun train.py
     """
     settings = _settings(**flags)
+    if watch and (flags["detach"] or flags["interactive"]):
+        raise UsageError("--watch goes with neither --detach nor -it", "Leave one out.")
     with as_start_errors():  # a scheduler may have no nodes to offer
         syncset = open_set(set_name)
+    if watch:
+        from spin.cli.rerun import follow_each
+
+        follow_each(set_name, syncset.run_on_save(argv, **settings), show_ranks)
+        return 0
     job = syncset.run(argv, **settings)
     if not flags["detach"]:
         return follow(set_name, [job], _announce, flags["interactive"], show_ranks)

@@ -63,6 +63,11 @@ class Job:
         """The nodes that it started on, in rank order."""
         return self._spec["members"][: self._spec["size"]]
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether this handle has seen the job end. It asks no node."""
+        return self._ended is not None and self._ended.is_over
+
     def info(self) -> JobInfo:
         return Catalog(self._context, self.id).find(self.id)
 

@@ -13,6 +13,7 @@ from spin_agent.shared.devices import Gpu
 from spin_agent.shared.operations import start
 from spin_agent.shared.operations.jobs import running
 from spin_agent.shared.operations.nodes import gpus
+from spin_agent.shared.operations.warm import WarmParent, warm_parents
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class NodeStatus:
     jobs: list[str] = field(default_factory=list)  # running there, of any project
     queued: list[str] = field(default_factory=list)
     defect: str | None = None  # why the workspace holds no whole snapshot; a push mends it
+    warm: list[WarmParent] = field(default_factory=list)  # the processes that hold imports for warm starts
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def status(context: Context, nodes: Sequence[Node], local_snapshot: str | None) 
         link = context.connections.link(node)
         asked_preflight = link.send(start.preflight(workdir=context.workdir))
         asked_gpus = link.send(gpus(base_env=context.connections.transport.base_env(node)))
+        asked_warm = link.send(warm_parents())
         jobs = link.call(running())["jobs"]
         preflight, found = asked_preflight.result(), asked_gpus.result()
         snapshot = None if preflight["defect"] else preflight["snapshot"]
@@ -56,6 +59,7 @@ def status(context: Context, nodes: Sequence[Node], local_snapshot: str | None) 
             gpu_problem=found["problem"],
             jobs=[job["id"] for job in jobs if not job["queued"]],
             queued=[job["id"] for job in jobs if job["queued"]],
+            warm=asked_warm.result()["parents"],
         )
 
     answers = each(nodes, read_node)

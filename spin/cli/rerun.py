@@ -1,0 +1,44 @@
+"""`run --watch`: each job's output, with one line between jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from spin.cli import terminal
+from spin.cli.report import announce_end, print_blocks
+from spin.config import fold_names
+from spin.errors import SpinError
+from spin_agent.shared.rpc import in_background
+
+if TYPE_CHECKING:
+    from spin.jobs.job import Job
+
+_LAST_WORDS = 2.0  # seconds for a job that has ended to finish printing
+
+
+def follow_each(jobs: Generator[Job, None, None]) -> None:
+    """Goes on until Ctrl-C."""
+    follower: threading.Thread | None = None
+    try:
+        with contextlib.closing(jobs):
+            for number, job in enumerate(jobs, start=1):
+                if follower:
+                    follower.join(_LAST_WORDS)
+                terminal.say(f"job {job.id} on {fold_names(job.node_names)}", f"── run {number}", "green")
+                follower = in_background(_follow, job)
+    finally:
+        if follower:
+            follower.join(_LAST_WORDS)
+
+
+def _follow(job: Job) -> None:
+    try:
+        print_blocks(job.log_blocks(follow=True))
+        if (info := job.wait()).state != "stopped":
+            announce_end(info)
+            terminal.say("waiting for the next save")
+    except SpinError as error:
+        terminal.warn(str(error))
