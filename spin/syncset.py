@@ -232,7 +232,7 @@ class SyncSet:
     def run_on_save(
         self, command: Sequence[str], *, stop: threading.Event | None = None, **settings: Unpack[RunSettings]
     ) -> Generator[Job, None, None]:
-        """Push and run, warm. After every change, stop the job and do so again. The last job ends with the iteration."""
+        """Push and run, warm. After each change, stop the job and do so again. Closing this stops the last job."""
         from spin.jobs.rerun import rerun_on_save
 
         settings["push"] = True

@@ -21,8 +21,8 @@ ENDINGS = {
     "text.py": "raise SystemExit('a message')",
     "interrupt.py": "raise KeyboardInterrupt",
     "syntax.py": "def (",
-    "signal.py.py": "import os; os.kill(os.getpid(), 10)",
-    "hook.py": "import sys, traceback\nsys.excepthook = lambda *error: print(len(traceback.extract_tb(error[2])))\n1 / 0",
+    "killed.py": "import os; os.kill(os.getpid(), 10)",
+    "hook.py": "import sys, traceback\nsys.excepthook = lambda *e: print(len(traceback.extract_tb(e[2])))\n1 / 0",
     "thread.py": "import threading; threading.Timer(0.1, print, ['waited for']).start()",
 }
 
