@@ -8,7 +8,8 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from spin.cli import terminal
-from spin.cli.report import announce_end, print_blocks
+from spin.cli.job_output import folded_on_a_terminal, print_lines
+from spin.cli.report import announce_end
 from spin.config import fold_names
 from spin.errors import SpinError
 from spin_agent.shared.rpc import in_background
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _LAST_WORDS = 2.0  # seconds for a job that has ended to finish printing
 
 
-def follow_each(jobs: Generator[Job, None, None]) -> None:
+def follow_each(set_name: str, jobs: Generator[Job, None, None], show_ranks: bool) -> None:
     """Goes on until Ctrl-C."""
     follower: threading.Thread | None = None
     try:
@@ -28,15 +29,15 @@ def follow_each(jobs: Generator[Job, None, None]) -> None:
                 if follower:
                     follower.join(_LAST_WORDS)
                 terminal.say(f"job {job.id} on {fold_names(job.node_names)}", f"── run {number}", "green")
-                follower = in_background(_follow, job)
+                follower = in_background(_follow, set_name, job, show_ranks)
     finally:
         if follower:
             follower.join(_LAST_WORDS)
 
 
-def _follow(job: Job) -> None:
+def _follow(set_name: str, job: Job, show_ranks: bool) -> None:
     try:
-        print_blocks(job.log_blocks(follow=True))
+        print_lines(folded_on_a_terminal(set_name, job, job.log_blocks(follow=True)), show_ranks)
         if (info := job.wait()).state != "stopped":
             announce_end(info)
             terminal.say("waiting for the next save")
