@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 
+from spin.errors import UsageError
 from spin.jobs.members import Members
 from spin.jobs.options import RunOptions
 from spin.jobs.preflight import Findings
@@ -17,6 +18,8 @@ from spin_agent.shared.operations import peers
 
 def build_spec(context: Context, members: Members, options: RunOptions, found: Findings, git: GitState | None) -> Spec:
     config, job = context.config, os.urandom(4).hex()
+    if options.hang_timeout and not config.worker_hook:
+        raise UsageError("--hang-timeout needs Spin's hook in the job's Python", "Remove `worker_hook: false`.")
     snapshot, routes = found
     return Spec(
         id=job,
