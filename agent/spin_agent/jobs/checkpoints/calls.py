@@ -13,7 +13,7 @@ import os
 import socket
 import threading
 import time
-from typing import Any, Callable, Dict, Iterable, Mapping, TypeVar
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, TypeVar
 
 from spin_agent.links import peers
 from spin_agent.shared import rpc
@@ -25,7 +25,7 @@ UNREACHABLE, CANCELLED = "unreachable", "cancelled"
 _POLL = 1.0
 _ABANDONED = 30.0
 _STALL = 20.0  # seconds in which a connection carries nothing
-_IDLE_LIMIT = 600.0
+_FRESH = 3.0  # an older connection may lead to a node that has died since, which only dialling finds out quickly
 
 Check = Callable[[], object]  # called now and then during long work, which it ends by raising
 Reply = Dict[str, Any]
@@ -63,6 +63,7 @@ class Calls:
         self.quick: dict[str, Callable[..., Any]] = {"task": self._serve_task}
         self.slow: dict[str, Callable[..., Reply | None]] = {}  # each also takes `check`
         self._told: dict[str, Contact] = {}  # a member that never coordinates knows only those that might
+        self._idle: dict[str, list[tuple[float, rpc.Channel]]] = {}
         self._tasks: dict[str, _Task] = {}
 
     def learn(self, contacts: Mapping[str, Contact]) -> None:
@@ -78,15 +79,35 @@ class Calls:
             if member == self.me:  # through JSON, so that a handler sees the same types from every caller
                 request = rpc.request(0, op, json.loads(json.dumps(args)))
                 return dict(json.loads(json.dumps(rpc.result_of(rpc.answer(self.quick, request)).header)))
-            contact = self._told.get(member) or self.contacts().get(member)
-            if contact is None or self.credentials is None:
-                raise ConnectionError
-            return peers.call(self.credentials, contact, _STALL, op, **args)
+            with self._connection(member) as channel:
+                return channel.call(op, **args).header
         except OSError:
             self._told.pop(member, None)
             raise AgentError(f"{member} does not answer {self.me}", code=UNREACHABLE) from None
         except AgentError as error:
             raise AgentError(f"{member}: {error.cause}", error.next_step, error.code) from None
+
+    @contextlib.contextmanager
+    def _connection(self, member: str) -> Iterator[rpc.Channel]:
+        idle = self._idle.setdefault(member, [])
+        channel: rpc.Channel | None = None
+        with contextlib.suppress(IndexError):
+            while channel is None:
+                used_at, channel = idle.pop()
+                if time.monotonic() > used_at + _FRESH:
+                    channel.close()
+                    channel = None
+        if channel is None:
+            contact = self._told.get(member) or self.contacts().get(member)
+            if contact is None or self.credentials is None:
+                raise ConnectionError
+            channel = peers.dial(self.credentials, contact, _STALL)
+        try:
+            yield channel
+        except BaseException:
+            channel.close()
+            raise
+        idle.append((time.monotonic(), channel))
 
     def run(self, member: str, name: str, check: Check, **args: Any) -> Reply:
         """Run a task on a member, and wait for its result."""
@@ -121,7 +142,7 @@ class Calls:
 
     def serve(self, sock: socket.socket, first: Frame) -> None:
         with contextlib.closing(rpc.Channel(sock)) as channel, contextlib.suppress(OSError):
-            sock.settimeout(_IDLE_LIMIT)
+            sock.settimeout(_ABANDONED)
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # the heartbeats' limit is too short for a full link
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * _ABANDONED))
             channel.send(rpc.answer(self.quick, first))

@@ -22,8 +22,12 @@ def fetch(
     is_wanted: Callable[[str], bool],
     deliver: Callable[[str, memoryview], object],
     check: Check,
+    relay: str | None = None,
 ) -> None:
-    """Ask each file's sources in turn. A chunk is wanted until it has been delivered, and has been found right."""
+    """Ask each file's sources in turn. A chunk is wanted until it has been delivered, and has been found right.
+
+    The `relay` is asked first. It is fetching the same chunks, and waits a little for them.
+    """
     by_sources: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
     paths: dict[str, str] = {}
     for path, file in files:
@@ -34,11 +38,11 @@ def fetch(
 
     def fetch_batch(work: tuple[Sequence[str], list[str]]) -> None:
         sources, names = work
-        for source in sources:
+        for position, source in enumerate([relay, *sources]):
             check()
-            if source != calls.me and source not in failed:
+            if source and source != calls.me and source not in failed:
                 try:
-                    reply = calls.ask(source, "chunks", names=names)
+                    reply = calls.ask(source, "chunks", names=names, as_relay=position == 0)
                 except AgentError as error:
                     failed[source] = error
                     continue

@@ -139,20 +139,19 @@ class Judge:
         for series, count in self._level.items():
             if series in counts and not names.is_occasional(series[1]):
                 by_count[count].append(series)
+        if waited >= _FOR_A_LIKELY_PARTNER:
+            by_count.pop(1, None)
         for count, group in by_count.items():
-            writers = {rank for rank, name in group if self._since_cut(counts, (rank, name))}
-            if count == 1 and waited >= _FOR_A_LIKELY_PARTNER:
-                continue
-            # What a rank wrote once, before its first save, is its configuration. A save on TERM may be a smaller one.
-            begun: set[int] = set()
-            kept = []
-            for series in group:
-                rank, is_written = series[0], bool(self._since_cut(counts, series))
-                begun.update([rank] if is_written else [])
-                is_excused = (count == 1 and rank not in begun) or cut[rank]["ending"] == "saving"
-                if is_written or rank not in writers or not is_excused:
-                    kept.append(series)
-            yield kept
+            written = {series for series in group if self._since_cut(counts, series)}
+            writers = {rank for rank, _ in written}
+            # What was written once, before the first save, is configuration. A save on TERM may be a smaller one.
+            excused, begun = set(), set()
+            for rank, name in group:
+                if (rank, name) in written:
+                    begun.add(rank)
+                elif rank in writers and ((count == 1 and rank not in begun) or cut[rank]["ending"] == "saving"):
+                    excused.add(name)
+            yield [series for series in group if series in written or series[1] not in excused]
 
 
 def _counts(activities: Mapping[int, Activity]) -> Counts:

@@ -25,6 +25,7 @@ from spin_agent.jobs.checkpoints.watcher import Watcher
 from spin_agent.shared import chunks, manifest, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, Spec, own_folder
+from spin_agent.sync.disk_scan import remove_tree
 from spin_agent.sync.workspace import Workspace
 
 _FOR_A_RELAY = 5.0  # seconds to wait for chunks that this node is itself still fetching
@@ -33,7 +34,7 @@ _AFTER_GRACE = 5.0
 
 class Member:
     def __init__(self, spec: Spec, workspace: str, folder: str, calls: Calls) -> None:
-        self.watcher: Watcher | None = None  # of the last attempt in which this member held a rank
+        self.watcher: Watcher | None = None  # of the attempt since the last restore
         self._spec, self._workspace, self._folder, self._calls = spec, Workspace(workspace), folder, calls
         self._tree = Tree(folder, [])
         self._turn = 0
@@ -75,6 +76,7 @@ class Member:
         with self._alone(lambda: None):
             if self._store:
                 self._tree.release_disks(self._token)
+                remove_tree(f"{self._store.path}/stage")
                 self._store.unlock()
 
     def _in_turn(self, task: Callable[..., Reply | None], check: Check, turn: int, **arguments: Any) -> Reply | None:
@@ -117,6 +119,8 @@ class Member:
     # Restoring.
 
     def _survey(self, check: Check, token: str) -> Reply:
+        if not token.isalnum():
+            raise AgentError(f"{token!r} cannot be part of a file's name")
         if self.watcher and not self.watcher.activity["ending"]:
             raise AgentError("its processes have not ended yet", code=UNREACHABLE)
         self._tree.release_disks(self._token)
@@ -146,7 +150,7 @@ class Member:
         rank: int | None,
         roots: list[str],
         descends_from: Sequence[int],
-        relay: list[str],
+        relay: str | None,
         contacts: Mapping[str, Contact],
     ) -> None:
         """`roots` are those that this member is to write; another may do so for a disk that they share."""
@@ -171,10 +175,10 @@ class Member:
 
         def sources_of(file: File) -> list[str]:
             holders = file.holders[:: -1 if (rank or 0) % 2 else 1]
-            return list(dict.fromkeys([*relay, *(one for one in holders if one in contacts), *contacts]))
+            return list(dict.fromkeys([*(one for one in holders if one in contacts), *contacts]))
 
         lacking = installation.lacking.items()
-        fetch(self._calls, lacking, sources_of, staging.lacks, lambda _, data: staging.accept([data]), check)
+        fetch(self._calls, lacking, sources_of, staging.lacks, lambda _, data: staging.accept([data]), check, relay)
 
     def _apply(self, check: Check, was_interrupted: bool, is_final: bool) -> Reply:
         if self._installation is None:
@@ -186,7 +190,7 @@ class Member:
             last and not last.is_final and last.generation.job != self._spec["id"]
         )
         moved = installation.apply(aside, self._baseline if self._baseline_order else {}, was_interrupted)
-        self._tree, self._pending = self._tree.only(record.generation.roots), None
+        self._tree, self._pending, self.watcher = self._tree.only(record.generation.roots), None, None
         self._set_baseline(record.generation.view(record.rank), record.generation.order)
         if is_final and self._baseline:
             records.sync_disk(self._folder)  # the next job trusts these files, and the store's copy will go
@@ -200,9 +204,9 @@ class Member:
         record = self.store.latest
         self.store.clear(but=["latest.json"] if keeps_record and record and record.is_final else [])
 
-    def _chunks(self, names: list[str]) -> Reply:
+    def _chunks(self, names: list[str], as_relay: bool) -> Reply:
         staging = self._installation[1].staging if self._installation else None
-        if staging:
+        if staging and as_relay:
             with staging.progress:
                 staging.progress.wait_for(lambda: not any(map(staging.lacks, names)), _FOR_A_RELAY)
         found = {name: self._read(name) or (staging and staging.index.read(name)) for name in names[:100_000]}

@@ -106,6 +106,7 @@ class Restore:
             self._each(self.present, "retire", keeps_record=False)
             self._notices.update(self._turn, shared=True, merged=is_final)
             return None
+        self._notices.update(self._turn, shared=False)
         if is_final and (lacks_results or not own):
             raise AgentError("no node that answers knows its last save")
 
@@ -183,7 +184,7 @@ class Restore:
         }
 
         def arguments(member: str) -> dict[str, Any]:
-            relay = [receivers[(positions[member] - _DIRECT) // 2]] if positions[member] >= _DIRECT else []
+            relay = receivers[(positions[member] - _DIRECT) // 2] if positions[member] >= _DIRECT else None
             return {
                 **common,
                 "rank": ranks.get(member),

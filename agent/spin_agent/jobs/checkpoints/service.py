@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import socket
 import threading
 import time
@@ -25,6 +26,7 @@ from spin_agent.shared.saves import Saves
 _TICK = 0.02
 _PING = 1.0
 _MISSED_PINGS = 2
+_CONNECTIONS_EACH = 8  # that a leader may have with one member, with the heartbeats'
 _SAME_STOP = 3.0  # a stop reaches a node from its peers and from the controller, up to this many seconds apart
 _UNWATCHED = "its checkpoints could not be watched"
 
@@ -121,6 +123,7 @@ class Checkpoints:
 
     def _lead_the_end(self, plan: AttemptPlan, verdict: Verdict) -> None:
         turn = plan["attempt"] + 1
+        _allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
         restore = Restore(self._spec, plan["ranks"], turn, self._calls, self.notices, self._check_for_interruption)
         try:
             self._in_background(
@@ -151,6 +154,7 @@ class Checkpoints:
 
     def _lead(self, plan: AttemptPlan, check: Check) -> None:
         ranks, turn = plan["ranks"], plan["attempt"]
+        _allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
         if restored := Restore(self._spec, ranks, turn, self._calls, self.notices, check).before_attempt():
             check()
             self._leader = Leader(self._spec, plan, self._calls, self.notices, restored)
@@ -241,3 +245,12 @@ class Checkpoints:
                 if activity["ending"]:  # the leader will ask
                     return
                 time.sleep(_PING)
+
+
+def _allow_descriptors(count: int) -> None:
+    """The command does not inherit this: a member that may lead has noted its original limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
+        )

@@ -20,6 +20,7 @@ from spin_agent.jobs.checkpoints.judge import Activity
 from spin_agent.jobs.checkpoints.tree import Tree, nearest_folder
 from spin_agent.jobs.checkpoints.writers import Writers
 from spin_agent.jobs.checkpoints.writes import Writes
+from spin_agent.shared.manifest import ancestors
 
 _BETWEEN_LOOKS = 0.02
 _IDLE = 1.0
@@ -42,6 +43,7 @@ class Watcher:
         self.activity: Activity = self.writes.activity()
         self._tree, self._writers = tree, Writers()
         self._folders: set[str] = set()
+        self._emptied: set[str] = set()  # folders from which a file has been removed
         self._closed: dict[str, bool] = {}  # files to examine, and whether each was renamed into place
         self._unsure = False  # some open files were found by a scan, and may have been closed before it
         self._checked_at = self._scan_at = 0.0
@@ -127,7 +129,10 @@ class Watcher:
                 self._rescan(None, now)
             elif path and event.mask & inotify.IS_FOLDER:
                 if event.mask & (inotify.MOVED_FROM | inotify.DELETE):
-                    origins[event.cookie] = len(self.moves)
+                    # Removing an empty folder says nothing about what other nodes have in theirs.
+                    if event.mask & inotify.MOVED_FROM or path in self._emptied:
+                        origins[event.cookie] = len(self.moves)
+                        self.moves.append((path, None))
                     self._leave(path, now)
                 else:
                     if event.cookie and event.cookie in origins:
@@ -164,6 +169,7 @@ class Watcher:
 
     def _remove(self, path: str, now: float) -> None:
         self.files.pop(path, None)
+        self._emptied.update(ancestors(path))
         self._closed.pop(path, None)
         self.writes.removed(path, now)
 
@@ -199,9 +205,9 @@ class Watcher:
         known, self._folders = self._folders, set() if below is None else self._folders
         found = self._tree.scan(below, self._enter)
         if below is None:
-            self.moves += [(folder, None) for folder in sorted(known - self._folders)]
             for path in self.files.keys() - found.keys():
                 self._remove(path, now)
+            self.moves += [(folder, None) for folder in sorted(known & self._emptied - self._folders)]
         for path, status in found.items():
             if path not in self.files or signature(self.files[path]) != signature(status):
                 self.files[path] = status
@@ -215,11 +221,11 @@ class Watcher:
         self._watch(self._tree.locate(folder))
 
     def _leave(self, folder: str, now: float) -> None:
-        self.moves.append((folder, None))
         self._folders.discard(folder)
         self.writes.changes += 1
         for path in [path for path in (*self.files, *self.writes.open) if path.startswith(f"{folder}/")]:
             self._remove(path, now)
+        self._emptied.discard(folder)
 
     def _watch_above(self) -> None:
         """Watch for the roots themselves to be made, replaced or deleted."""

@@ -52,10 +52,10 @@ class Writers:
             return False
         statuses = {pid: _status(pid) for pid in self._trainers}
         self._trainers = {pid for pid, status in statuses.items() if status and not status.is_dead}
-        pause = _OFTEN if is_writing else min(self._listed_at - self._began, _RARELY)  # most processes start early
+        pause = min(self._listed_at - self._began, _OFTEN if is_writing else _RARELY)  # most processes start early
         if time.monotonic() >= self._listed_at + pause:
             self._list()
-        return any(status is None or status.is_exiting for status in statuses.values())
+        return not self._trainers or any(status is None or status.is_exiting for status in statuses.values())
 
     def _list(self) -> list[int]:
         """Return the job's processes. Note the command, each rank, and each Python that is not another's helper."""

@@ -17,12 +17,20 @@ from spin_agent.jobs.checkpoints.formats import Content
 from spin_agent.jobs.checkpoints.judge import Activity, Ending
 
 # Seconds for which a file is suspect.
-_SHRUNK = 5.0  # an exception would have ended the job by then
-_CLOSED_BY_DEATH = 45.0  # torchrun takes up to 30 s to end after a worker has died
-_BROKEN = 600.0
+_BRIEFLY = 5.0
+_UNTIL_FAILURE = 60.0  # a script can be slow to exit after an exception, and torchrun can take 30 s more
+_LONG = 600.0
+_LARGE = 1 << 20  # smaller files often shrink for no reason
 _RENAMED_WITHIN = 2.0  # a file that is gone this soon had a temporary name
 _HELD_OPEN, _IDLE = 5.0, 60.0
 _BLOCK = 4096
+_ALL = ""  # stands for a series when the script has deleted all its files
+
+
+class _Suspect(NamedTuple):
+    path: str
+    until: float
+    unless_saving: bool = False  # it is whole after all if the job ends within its grace period
 
 
 class _Open(NamedTuple):
@@ -42,13 +50,14 @@ class Writes:
         self._most_written: dict[str, int] = {}  # by series
         self._members: collections.defaultdict[str, set[str]] = collections.defaultdict(set)  # each series' files
         self._contents: dict[str, Content] = {}  # when last finished, by path and by series
-        self._suspects: dict[str, tuple[str, float]] = {}  # by series: the path, and until when
+        self._suspects: dict[str, _Suspect] = {}  # by series
+        self._sizes: dict[str, list[int]] = {}  # the last few of each series
         self._began: dict[str, float] = {}
         self._finished_at: dict[str, float] = {}
         self.ending: Ending | None = None
 
     def activity(self) -> Activity:
-        unfinished = next(iter(self.open), None) or next((path for path, _ in self._suspects.values()), None)
+        unfinished = next(iter(self.open), None) or next((one.path for one in self._suspects.values()), None)
         return Activity(
             changes=self.changes,
             log_changes=self.log_changes,
@@ -82,6 +91,7 @@ class Writes:
             return
         series = self._series_of(path)
         self.changes += 1
+        self._suspects.pop(_ALL, None)
         self._members[series].add(path)
         self._finished_at[path] = now
         times = self._times_written[path] = self._times_written.get(path, 0) + 1
@@ -108,15 +118,21 @@ class Writes:
             self._contents[path] = content
             self._make_log(path)
             return
-        earlier = own or self._contents.get(series)
+        earlier, sizes = own or self._contents.get(series), self._sizes.get(series, [])
         self._contents[path] = self._contents[series] = content
+        self._sizes[series] = [*sizes[-15:], content.size]
         # The series' last file is no longer suspect, unless the same death may have closed both.
         suspect = self._suspects.pop(series, None)
-        if suspect and suspect[0] != path and by_death and not (earlier and earlier.size == content.size):
+        if suspect and suspect.path != path and by_death and not (earlier and earlier.size == content.size):
             self._suspects[series] = suspect
-        by_death = by_death and self._began.get(path, now) < self.terminated_at
-        if not is_trusted and (seconds := _suspicion(path, content, earlier, own is not None, by_death)):
-            self._suspects[series] = (path, now + seconds)
+        if is_trusted:
+            return
+        seconds = _doubt(path, content, earlier, sizes)
+        if by_death and not seconds and not _is_surely_whole(path, content, earlier, in_place=own is not None):
+            is_answer_to_term = self._began.get(path, now) >= self.terminated_at
+            self._suspects[series] = _Suspect(path, now + _UNTIL_FAILURE, unless_saving=is_answer_to_term)
+        elif seconds:
+            self._suspects[series] = _Suspect(path, now + max(seconds, _UNTIL_FAILURE if by_death else 0))
 
     def held_open(self, path: str, content: Content, is_appending: bool, idle: float, now: float) -> None:
         """Decide whether a file that stays open is a log, or a save that is still being written."""
@@ -150,10 +166,12 @@ class Writes:
         if not members and is_recent and self._counts.get(series, 0) <= 1:
             self._forget_series(series)
         elif was_last:  # the script may delete its only save before it writes the next
-            self._suspects[series] = (path, now + _SHRUNK)
+            self._suspects[series] = _Suspect(path, now + _BRIEFLY)
+        if was_last and not is_recent and not any(self._members.values()):
+            self._suspects[_ALL] = _Suspect(path, now + _LONG)
 
     def pass_time(self, now: float) -> None:
-        for series in [series for series, (_, until) in self._suspects.items() if until <= now]:
+        for series in [series for series, suspect in self._suspects.items() if suspect.until <= now]:
             del self._suspects[series]
             self.changes += 1
 
@@ -161,8 +179,8 @@ class Writes:
         """Note that no process is left. `was_killed` if some outlasted their grace period."""
         has_saved = any(began >= self.terminated_at for began in self._began.values())
         self.ending = "well" if succeeded else "saving" if has_saved and not was_killed else "badly"
-        if succeeded:
-            self._suspects.clear()
+        if self.ending != "badly":
+            self._suspects = {name: one for name, one in self._suspects.items() if not (succeeded or one.unless_saving)}
 
     def _make_log(self, path: str) -> None:
         self._forget(path)
@@ -177,27 +195,36 @@ class Writes:
         self.logs.discard(path)
         for by_path in (self.open, self._times_written, self._began, self._finished_at):
             by_path.pop(path, None)
-        if self._suspects.get(series, ("",))[0] == path:
+        if series in self._suspects and self._suspects[series].path == path:
             del self._suspects[series]
 
     def _forget_series(self, series: str, but: str | None = None) -> None:
-        for by_series in (self._counts, self._most_written, self._members):
+        for by_series in (self._counts, self._most_written, self._members, self._sizes):
             by_series.pop(series, None)
         if series != but:
             self._contents.pop(series, None)
 
 
-def _suspicion(path: str, content: Content, earlier: Content | None, in_place: bool, by_death: bool) -> float:
+def _doubt(path: str, content: Content, earlier: Content | None, sizes: list[int]) -> float:
+    """For how long a file is suspect because it looks torn."""
     if content.is_whole is False and (earlier is None or earlier.is_whole is not False):
-        return _BROKEN
-    if content.is_whole and path.endswith(".json"):
-        return 0.0
+        return _LONG
     # A zip file can be torn and still valid: torch.save ends it properly when an exception passes through.
-    share = content.size / earlier.size if earlier and earlier.size else 1.0
-    if by_death and not names.is_log(path):
-        is_alike = earlier is not None and content.size <= 1.01 * earlier.size + 16
-        if is_alike and earlier and in_place and content.size > _BLOCK and content.tail == earlier.tail:
-            is_alike = False  # it may have been overwritten, without truncation, only in part
-        if share < 0.99 or not (content.is_whole or is_alike):
-            return _CLOSED_BY_DEATH
-    return _SHRUNK if share < 0.9 else 0.0
+    if earlier is None or content.size >= 0.9 * earlier.size or _is_whole_json(path, content):
+        return 0.0
+    is_usual = any(0.99 * size <= content.size <= 1.01 * size for size in sizes)
+    return 0.0 if is_usual else _UNTIL_FAILURE if earlier.size >= _LARGE else _BRIEFLY
+
+
+def _is_surely_whole(path: str, content: Content, earlier: Content | None, in_place: bool) -> bool:
+    if names.is_log(path) or _is_whole_json(path, content):
+        return True
+    if earlier is None or content.size < 0.99 * earlier.size:
+        return earlier is None and bool(content.is_whole)
+    # A file that is overwritten without being truncated has its full size all along, but gets its new end last.
+    has_old_end = in_place and content.size > _BLOCK and content.tail == earlier.tail
+    return bool(content.is_whole) or (content.size <= 1.01 * earlier.size + 16 and not has_old_end)
+
+
+def _is_whole_json(path: str, content: Content) -> bool:
+    return bool(content.is_whole) and path.endswith(".json")
