@@ -7,7 +7,7 @@ import random
 from spin_agent.jobs.checkpoints import generation, inventory
 from spin_agent.jobs.checkpoints.generation import Changes, File, Generation, for_new_attempt, merge, place
 
-EMPTY = Generation((1, 0), 1, "job", ["c"], None, {}, [])
+EMPTY = Generation((1, 0), "job", ["c"], None, {}, [])
 
 
 def file(data, *holders):

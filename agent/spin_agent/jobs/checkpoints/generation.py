@@ -44,7 +44,6 @@ class Changes(NamedTuple):
 
 class Generation(NamedTuple):
     order: Order
-    origin: int  # the same for all generations that descend from one another, also over jobs
     job: str
     roots: list[str]  # the declared paths that are not on a shared disk
     time: float | None  # None until there is a save

@@ -14,13 +14,13 @@ from spin_agent.jobs.checkpoints.tree import Tree
 from spin_agent.sync.workspace import Workspace
 
 
-def take(tree: Tree, store: Store, origin: int, epoch: int, margin: float, check: Check) -> Changes:
-    """Return the changes since this node's own record, if that is an ancestor of the generation to start from.
+def take(tree: Tree, store: Store, epoch: int | None, margin: float, check: Check) -> Changes:
+    """Return the changes since this node's own record, or all files if there is no generation to start from.
 
-    That one has the `origin` and `epoch`. `margin` is how long a job can go on writing after its supervisor has died.
+    That one has the `epoch`. `margin` is how long a job can go on writing after its supervisor has died.
     """
     found, record = tree.scan(), store.newest()
-    if record is None or record.generation.origin != origin:
+    if record is None or epoch is None:
         return Changes(_read(tree, store, found, check))
     # A node that missed later saves can only have deleted what is out of date.
     is_current = record.generation.order[0] == epoch

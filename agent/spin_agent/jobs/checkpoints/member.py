@@ -136,9 +136,9 @@ class Member:
         record = self.store.safe if which == "safe" else self.store.latest
         return {"generation": record.generation._asdict() if record else None}
 
-    def _inventory(self, check: Check, roots: list[str], origin: int, epoch: int) -> Reply:
+    def _inventory(self, check: Check, roots: list[str], epoch: int | None) -> Reply:
         margin = self._spec["grace"] + _AFTER_GRACE
-        changes = inventory.take(self._tree.only(roots), self.store, origin, epoch, margin, check)
+        changes = inventory.take(self._tree.only(roots), self.store, epoch, margin, check)
         self._set_baseline({**self._baseline, **changes.written}, None)
         self.store.hold((0, 1), _chunks_of(changes.written.values()))
         return {"changes": self._as_own(changes), "copies": inventory.copies(self._workspace, changes.written)}

@@ -116,7 +116,7 @@ class Restore:
         receivers = [member for member in receivers if member in self._surveys]
         while True:
             base = self._load(left.pop()) if left else None
-            chosen = base if base and roots is None else self._with_inventories(base, roots or [], epoch)
+            chosen = base if base and roots is None else self._with_inventories(base, roots or [])
             wanted = generation.for_new_attempt(chosen, epoch)
             try:
                 staged = self._stage(receivers, wanted, chosen.order)
@@ -130,7 +130,7 @@ class Restore:
         disks = {member: "/".join(one["disks"][root] for root in wanted.roots) for member, one in self._surveys.items()}
         if is_final:
             self._conclude(wanted, list(applied), disks)
-        return Restored(wanted, safe if safe and safe.origin == wanted.origin else None, disks)
+        return Restored(wanted, safe, disks)
 
     def _candidates(self, recorded: list[_Recorded], are_own: bool) -> tuple[list[_Recorded], Generation | None]:
         """Return the generations that may be restored, oldest first, and the last safe one."""
@@ -154,14 +154,15 @@ class Restore:
         reply = self._calls.run(record.member, "generation", self._check, turn=self._turn, which=record.which)
         return generation.load(reply["generation"])
 
-    def _with_inventories(self, base: Generation | None, roots: list[str], epoch: int) -> Generation:
+    def _with_inventories(self, base: Generation | None, roots: list[str]) -> Generation:
         """The job's first generation: an earlier job's last, if any, with all that the ranks have besides."""
-        base = base or Generation((0, 0), epoch, "", roots, None, {}, [])
+        epoch = base.order[0] if base else None
+        base = base or Generation((0, 0), "", roots, None, {}, [])
         files = {path: versions for path, versions in base.files.items() if manifest.is_within(path, roots)}
         base = base._replace(job=self._spec["id"], roots=roots, files=files, told=[])
 
         def arguments(member: str) -> dict[str, Any]:
-            return {"roots": self._written_by(member, roots), "origin": base.origin, "epoch": base.order[0]}
+            return {"roots": self._written_by(member, roots), "epoch": epoch}
 
         replies = self._each(self._ranks, "inventory", arguments)
         changes = {rank: generation.load_changes(replies[one]["changes"]) for rank, one in enumerate(self._ranks)}

@@ -62,7 +62,8 @@ class Writers:
         me, self._listed_at = os.getpid(), time.monotonic()
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         statuses = {pid: status for pid in pids - self._others if (status := _status(pid))}
-        own, generation = [], {me}
+        own: list[int] = []
+        generation = {me}
         while generation := {pid for pid, status in statuses.items() if status.parent in generation}:
             own += generation
         self._others = pids.difference(own)
