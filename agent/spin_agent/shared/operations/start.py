@@ -8,6 +8,7 @@ from spin_agent.shared.jobs import Contact, NodeParams, Spec
 from spin_agent.shared.operations import operation
 
 if TYPE_CHECKING:
+    from spin_agent.shared.operations.outages import Supplies
     from spin_agent.shared.operations.sync import SmallPush, SmallPushResult
 
 # The codes of two errors that `submit` can end in.
@@ -78,6 +79,11 @@ def submit(*, submission: Submission, payload: bytes = b"") -> Accepted:
 @operation(retry=True)
 def abandon(*, job: str, workdir: str) -> None:
     """Undo a `submit`, whether it is still to arrive, under way or done."""
+
+
+@operation(retry=True)
+def resupply(*, supplies: dict[str, Supplies]) -> None:
+    """Give queued jobs and sweeps, by id, what they lost with their last agent. This also wakes a sweep at rest."""
 
 
 @operation(retry=True)
