@@ -123,6 +123,7 @@ class Supervisor:
             "advise": self._advise,
             "unfollow": lambda: self._hand_over(self._consensus.controller_left),
             "stacks": lambda: {"stacks": self._runner.stacks()},
+            "ranks": lambda depth: self._runner.ranks and self._runner.ranks.survey(depth),
             "pauses": lambda: {"pauses": attempt.breakpoints.paused() if (attempt := self._attempt) else []},
             "type": lambda keys: self._attempt.type(bytes.fromhex(keys)) if self._attempt else None,
             "resize": lambda size: self._attempt.resize(size) if self._attempt else None,
@@ -335,6 +336,8 @@ class Supervisor:
         if self._attempt:
             consensus.last_output = max(consensus.last_output, self._attempt.last_output, self._runner.restoring_at)
             self._attempt.watch_memory(at_most_every=consensus.beat / 4)
+            if self._runner.ranks and self._spec["hang_timeout"]:
+                consensus.last_progress = self._runner.ranks.last_progress()
         lacks = self._readiness.lacks if self._readiness else None
         consensus.lacks = lacks if lacks in (None, "secrets", "gpus") else "nodes"
         was_halted = consensus.halt
