@@ -22,6 +22,7 @@ _EXPLANATIONS = (
     r"^Fatal Python error: (\w+: .+)",
     r"(terminate called .+)",
 )
+_ANY_EXPLANATION = "|".join(_EXPLANATIONS)
 _REPORTER = r"^(\[(PG [^\]]{1,80})?Rank \d+\] |(NCCL|Process group) watchdog thread terminated with exception: )+"
 _SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,
@@ -47,7 +48,7 @@ class Dump(NamedTuple):
 
 
 def explains(line: str) -> bool:
-    return any(re.search(pattern, line) for pattern in _EXPLANATIONS)
+    return bool(re.search(_ANY_EXPLANATION, line))
 
 
 def explanation(lines: Sequence[str]) -> Explanation | None:
@@ -68,7 +69,9 @@ def continues(line: str) -> bool:
 
 def device_assertion(lines: Sequence[str]) -> str | None:
     """A kernel's failed assertion. CUDA prints it for each thread, long before the error that says there was one."""
-    found = (re.search(r"(\w+\.cuh?:\d+): .{0,500}?thread: \[[\d,]+\] (Assertion `.+?` failed)", one) for one in lines)
+    found = (
+        re.search(r"(\w{1,80}\.cuh?:\d+): .{0,500}?thread: \[[\d,]+\] (Assertion `.+?` failed)", one) for one in lines
+    )
     return next((f"{one[1]}: {one[2]}" for one in found if one), None)
 
 

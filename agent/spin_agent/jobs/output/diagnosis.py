@@ -25,7 +25,7 @@ _TORCHRUN_LOG = (
 _SIGNALLED_TORCHRUN = r"SignalException: Process \d+ got signal: (\d{1,9})"
 _ENDING_WORKERS = rb"torch[./]distributed[./]\S{1,100}[ :](\[WARNING\] )?Sending process \d+ closing signal"
 _MAY_OUTLIVE_WORKERS = r"max.restarts(?![= ]0\b)|--nnodes[= ]\d+:"  # it restarts them, or is elastic
-_LONGEST_READ = 2000  # characters of a line
+_MOST_READ, _LONGEST_READ = 2000, 2000  # lines, and characters of each
 
 
 class _Summary(NamedTuple):
@@ -105,7 +105,7 @@ def lines_of(rank: int | None, output: str) -> list[str]:
 
 
 def _read(output: str) -> tuple[_Summary, list[_Line]]:
-    lines = [line[:_LONGEST_READ] for line in plain_lines(output)]
+    lines = [line[:_LONGEST_READ] for line in plain_lines(output)[-_MOST_READ:]]
     summary = _summary("\n".join(lines))
     if summary.codes:  # drop torchrun's summary, which blames its own node whatever happened
         lines = lines[: max(at for at, line in enumerate(lines) if re.search(_FIRST_FAILED_WORKER, line))]

@@ -143,7 +143,7 @@ def _locate(found: Fault, innermost_first: Sequence[str], project: str) -> None:
 
 
 def _one_line(lines: Sequence[str]) -> str:
-    return " ".join(line.strip() for line in lines if not line.startswith(_BOILERPLATE))
+    return _shortened(" ".join(line.strip() for line in lines if not line.startswith(_BOILERPLATE)))
 
 
 def _shortened(line: str) -> str:
