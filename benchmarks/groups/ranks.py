@@ -16,7 +16,7 @@ from ..rows import Row, at_most, ratio_at_most
 from ..sampling import check, interleave, seconds
 
 SIMULATED, PER_NODE = 8192, 8
-STEPS, PER_STEP = 8, 6  # as much as a node sends of each rank in so large a job
+STEPS, PER_STEP = 8, 4  # as much as a node sends of each rank in so large a job
 CULPRIT = 5
 
 

@@ -73,11 +73,21 @@ def test_a_rank_that_is_late_from_waiting_in_another_group_is_not_slow():
     assert blamed(hybrid(Job(groups=MESH), {3: 0.03}).judge()) == ("slow", [3])
 
 
+def test_a_slow_rank_is_found_though_only_its_own_groups_wait():
+    job = Job(backend="nccl", groups=MESH)
+    job.compute(0, {3: 0.05})  # the others' Python runs ahead, and no collective holds it back
+    for _ in range(20):
+        job.compute(0.1)
+        for group in MESH:
+            job.collective(group=group, blocks=False)
+    assert blamed(job.judge()) == ("slow", [3])
+
+
 def test_a_huge_job_sends_few_entries_and_still_finds_the_rank(monkeypatch):
     monkeypatch.setattr(recorder, "_ALL_TIMELINES", 0)
     job = hybrid(Job(groups=MESH), {3: 0.05}, layers=40)
     assert blamed(job.judge()) == ("slow", [3])
-    assert max(sum(map(len, one["timeline"]["steps"])) for one in job.evidence()) <= 48
+    assert max(sum(map(len, one["timeline"]["steps"])) for one in job.evidence()) <= 32
 
 
 def test_a_slow_gpu_shows_in_nccls_timings_though_its_python_is_on_time():

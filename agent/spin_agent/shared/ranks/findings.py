@@ -36,10 +36,11 @@ def judge(evidence: Iterable[RankEvidence], clocks: Mapping[str, Clock], has_fai
         notes.append(_NO_GROUP)
 
     finding, note = hangs.find(ranks, has_failed)
-    slow = stragglers.find(ranks, clocks)
     # After a long standstill, the last steps say nothing about the present.
     if finding or any(one["still"] > max(hangs.PATIENCE, 2 * (one["step"] or 0)) for one in ranks.values()):
-        slow = stragglers.Stragglers(slow.waits)
+        slow = stragglers.Stragglers({})
+    else:
+        slow = stragglers.find(ranks, clocks)
     if note and not slow.finding:
         notes.append(note)
     return Judgement(finding or slow.finding, notes, slow.waits, slow.is_suspected)

@@ -9,15 +9,17 @@ Their sum would also multiply any error of the clocks, and is believed only if a
 
 from __future__ import annotations
 
-from typing import Literal, Mapping, NamedTuple, Sequence
+import collections
+from statistics import median_high, median_low
+from typing import Callable, List, Literal, Mapping, NamedTuple, Sequence
 
 from spin_agent.shared.ranks.evidence import Clock, Finding, Profile, RankEvidence, Timeline
 from spin_agent.shared.ranks.wording import name_ranks, name_time
 
 _FEWEST_STEPS = 4
 _LEAST_LAG, _LEAST_SHARE = 0.003, 0.1  # in seconds, and of a step
-_MOST_STEPS = 0.75  # the share of steps in which a slow rank must be late; one long evaluation is not slowness
-_NEVER = float("-inf")
+
+_Combine = Callable[[List[float]], float]  # makes one figure of a step's: `max` or `sum`
 
 
 class Stragglers(NamedTuple):
@@ -28,9 +30,56 @@ class Stragglers(NamedTuple):
 
 class _Lag(NamedTuple):
     slow: list[RankEvidence]
-    others: list[RankEvidence]
+    others: list[RankEvidence]  # that wait for them
     seconds: float
     step: float
+
+
+class _Arrivals:
+    """When the members of each group entered each collective, by a common clock."""
+
+    def __init__(self, timelines: Mapping[int, Timeline], offsets: Mapping[int, float]) -> None:
+        times: dict[str, dict[int, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+        covered: dict[str, tuple[int, int]] = {}
+        for rank, timeline in timelines.items():
+            for group, first, last in timeline["groups"]:
+                low, high = covered.get(group, (first, last))
+                covered[group] = max(low, first), min(high, last)
+            tables, offset = [times[group] for group, _, _ in timeline["groups"]], offsets[rank]
+            for step in timeline["steps"]:
+                for index, number, time in step:
+                    tables[index][number].append(time - offset)
+        self._last = {group: {n: max(found) for n, found in table.items()} for group, table in times.items()}
+        self._median = {group: {n: median_low(found) for n, found in table.items()} for group, table in times.items()}
+        self._timelines, self._offsets = timelines, offsets
+        self._steps = {rank: _steps_within(timeline, covered) for rank, timeline in timelines.items()}
+        # For each rank, how long it waited for the last member in each step. Sorted.
+        self.waits: dict[_Combine, dict[int, list[float]]] = {max: {}, sum: {}}
+        for rank, steps in self._steps.items():
+            last, offset = self._tables(self._last, rank), offsets[rank]
+            if waited := [[last[index][number] + offset - time for index, number, time in step] for step in steps]:
+                for combine, waits in self.waits.items():
+                    waits[rank] = sorted(map(combine, waited))
+
+    def lags(self, rank: int, combine: _Combine) -> list[float]:
+        """How long after the median member a rank came in each step. Sorted."""
+        tables, offset = self._tables(self._median, rank), self._offsets[rank]
+        return sorted(
+            combine([time - offset - tables[index][number] for index, number, time in step])
+            for step in self._steps[rank]
+        )
+
+    def _tables(self, times: Mapping[str, dict[int, float]], rank: int) -> list[dict[int, float]]:
+        return [times[group] for group, _, _ in self._timelines[rank]["groups"]]
+
+
+def _steps_within(timeline: Timeline, covered: Mapping[str, tuple[int, int]]) -> list[list[tuple[int, int, float]]]:
+    """The steps that all members have recorded, if they are enough to go by."""
+    spans = [covered[group] for group, _, _ in timeline["groups"]]
+    steps = [
+        one for one in timeline["steps"] if spans[one[0][0]][0] <= one[0][1] and one[-1][1] <= spans[one[-1][0]][1]
+    ]
+    return steps if len(steps) >= _FEWEST_STEPS else []
 
 
 def find(ranks: Mapping[int, RankEvidence], clocks: Mapping[str, Clock]) -> Stragglers:
@@ -40,65 +89,39 @@ def find(ranks: Mapping[int, RankEvidence], clocks: Mapping[str, Clock]) -> Stra
         return Stragglers({})
     (is_timed,) = kinds
     offsets = {rank: 0.0 if is_timed else clocks.get(ranks[rank]["node"], Clock()).offset for rank in timelines}
-    longest, summed = _waits(timelines, offsets)
+    arrivals = _Arrivals(timelines, offsets)
     if is_timed:  # the GPU runs one collective after another, and times them by itself
-        return _conclude(summed, _lag(ranks, summed), is_sure=True)
+        return _conclude(*_lag(ranks, arrivals, sum), is_sure=True)
 
-    lag = _lag(ranks, longest)
+    waits, lag = _lag(ranks, arrivals, max)
     if lag and (lag.seconds - _clock_error(lag, clocks) >= _least(lag.step) or _profiles_agree(lag, "pending")):
-        return _conclude(longest, lag, is_sure=True)
-    in_parts = _lag(ranks, summed)
+        return _conclude(waits, lag, is_sure=True)
+    summed, in_parts = _lag(ranks, arrivals, sum)
     if in_parts and _profiles_agree(in_parts, "blocked"):
         return _conclude(summed, in_parts, is_sure=True)
-    return _conclude(longest, lag or in_parts, is_sure=False)
+    return _conclude(waits, lag or in_parts, is_sure=False)
 
 
-def _waits(
-    timelines: Mapping[int, Timeline], offsets: Mapping[int, float]
-) -> tuple[dict[int, list[float]], dict[int, list[float]]]:
-    """For each rank, the longest wait and the sum of the waits in each step that all have recorded. Both are sorted."""
-    arrivals: dict[str, dict[int, float]] = {}  # of the last member, by group and number
-    covered: dict[str, tuple[int, int]] = {}
-    for rank, timeline in timelines.items():
-        for group, first, last in timeline["groups"]:
-            low, high = covered.get(group, (first, last))
-            covered[group] = max(low, first), min(high, last)
-        latest, offset = [arrivals.setdefault(group, {}) for group, _, _ in timeline["groups"]], offsets[rank]
-        for step in timeline["steps"]:
-            for index, number, time in step:
-                if time - offset > latest[index].get(number, _NEVER):
-                    latest[index][number] = time - offset
-
-    longest, summed = {}, {}
-    for rank, timeline in timelines.items():
-        latest, offset = [arrivals[group] for group, _, _ in timeline["groups"]], offsets[rank]
-        spans = [covered[group] for group, _, _ in timeline["groups"]]
-        steps = [
-            [latest[index][number] - (time - offset) for index, number, time in step]
-            for step in timeline["steps"]
-            if step[0][1] >= spans[step[0][0]][0] and step[-1][1] <= spans[step[-1][0]][1]
-        ]
-        if len(steps) >= _FEWEST_STEPS:
-            longest[rank], summed[rank] = sorted(map(max, steps)), sorted(map(sum, steps))
-    return longest, summed
-
-
-def _lag(ranks: Mapping[int, RankEvidence], waits: Mapping[int, Sequence[float]]) -> _Lag | None:
-    if len(waits) < 2:
-        return None
-    typical = _typical(waits)
-    usual = _upper_median(list(typical.values()))
-    step = _upper_median([ranks[rank]["step"] or 0.0 for rank in waits])
-    lags = {
-        rank: usual - typical[rank]
-        for rank, steps in waits.items()
-        if usual - typical[rank] >= _least(step) and steps[int(_MOST_STEPS * len(steps))] <= usual / 4
-    }
-    if not (lags and step):
-        return None
-    most = max(lags.values())
+def _lag(
+    ranks: Mapping[int, RankEvidence], arrivals: _Arrivals, combine: _Combine
+) -> tuple[dict[int, float], _Lag | None]:
+    """Each rank's typical wait, and who lags. In three steps out of four, that rank must be late and hardly wait."""
+    waits = arrivals.waits[combine]
+    typical = {rank: steps[len(steps) // 2] for rank, steps in waits.items()}
+    step = median_high([ranks[rank]["step"] or 0.0 for rank in waits] or [0.0])
+    longest, lags = max(typical.values(), default=0.0), {}
+    if not step or longest < _least(step):
+        return typical, None
+    for rank, steps in waits.items():
+        if (wait := steps[3 * len(steps) // 4]) <= longest / 4:
+            late = arrivals.lags(rank, combine)
+            lag = late[len(late) // 2]
+            if lag >= _least(step) and late[len(late) // 4] >= lag / 2 and wait <= lag / 4:
+                lags[rank] = lag
+    most = max(lags.values(), default=0.0)
     slow = [ranks[rank] for rank, lag in lags.items() if lag >= 0.75 * most]
-    return _Lag(slow, [ranks[rank] for rank in waits if rank not in lags], most, step)
+    others = [ranks[rank] for rank, wait in typical.items() if wait >= most / 2]
+    return typical, _Lag(slow, others, most, step) if slow and others else None
 
 
 def _least(step: float) -> float:
@@ -116,15 +139,15 @@ def _clock_error(lag: _Lag, clocks: Mapping[str, Clock]) -> float:
 def _profiles_agree(lag: _Lag, measure: Literal["pending", "blocked"]) -> bool:
     """Whether the profiles, which need no common clock, show the lag too."""
     own, usual = ([profile[measure] for profile in _profiles(ranks)] for ranks in (lag.slow, lag.others))
-    return bool(own and usual) and _upper_median(usual) - _upper_median(own) >= lag.seconds / lag.step / 2
+    return bool(own and usual) and median_high(usual) - median_high(own) >= lag.seconds / lag.step / 2
 
 
-def _conclude(waits: Mapping[int, Sequence[float]], lag: _Lag | None, is_sure: bool) -> Stragglers:
+def _conclude(waits: dict[int, float], lag: _Lag | None, is_sure: bool) -> Stragglers:
     if not (lag and is_sure):
-        return Stragglers(_typical(waits), None, lag is not None)
+        return Stragglers(waits, None, lag is not None)
     slow = [one["rank"] for one in lag.slow]
     text = f"{name_ranks(slow)} arrive{'s' * (len(slow) == 1)} {name_time(lag.seconds)} after the others at every step"
-    return Stragglers(_typical(waits), Finding("slow", slow, text + _source(lag)), True)
+    return Stragglers(waits, Finding("slow", slow, text + _source(lag)), True)
 
 
 def _source(lag: _Lag) -> str:
@@ -145,11 +168,3 @@ def _source(lag: _Lag) -> str:
 
 def _profiles(ranks: Sequence[RankEvidence]) -> list[Profile]:
     return [one["profile"] for one in ranks if one["profile"]]
-
-
-def _typical(waits: Mapping[int, Sequence[float]]) -> dict[int, float]:
-    return {rank: steps[len(steps) // 2] for rank, steps in waits.items()}
-
-
-def _upper_median(values: list[float]) -> float:
-    return sorted(values)[len(values) // 2]

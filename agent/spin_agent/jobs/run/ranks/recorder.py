@@ -18,7 +18,7 @@ _NAMES = {"all_reduce_barrier": "barrier", "_all_gather_base": "all_gather", "_r
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
 _FEW_ELEMENTS = 16  # a collective this small carries a loss or a flag, and may not come at every step
 _STEPS, _SECONDS = 12, 3.0  # a timeline covers at least this much, if the recorder does
-_ALL_TIMELINES, _SHORTEST_TIMELINE = 400_000, 48  # entries
+_ALL_TIMELINES, _SHORTEST_TIMELINE = 250_000, 32  # entries
 
 
 class Entry(NamedTuple):
