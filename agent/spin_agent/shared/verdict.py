@@ -156,7 +156,12 @@ def _only_one_not_waiting(evidence: Sequence[Evidence]) -> tuple[str, int | None
             suspects += [(item.node, rank) for rank in found.get("unaffected", [])]
         elif item.outcome["halted_by"]:
             suspects.append((item.node, None))
-    return suspects[0] if len(suspects) == 1 else None
+    if len(suspects) != 1:
+        return None
+    node, rank = suspects[0]
+    seen = [one for item in evidence if item.node == node for one in item.outcome.get("ranks", [])]
+    is_waiting = [one["waiting"] is not None for one in seen if rank in (None, one["rank"])]
+    return None if is_waiting and all(is_waiting) else suspects[0]  # it would have timed out a moment later
 
 
 def _kept_waiting(rank: int | None, victim: Cause) -> Fault:

@@ -112,3 +112,10 @@ def test_after_a_timeout_the_only_one_that_did_not_wait_is_suspected(unaffected,
     ]
     cause = verdict.judge({"keep_going": False}, evidence, 0, 2, "a")["cause"]
     assert (cause["node"], cause["worker"]) == blamed
+
+
+def test_a_rank_that_was_seen_waiting_is_not_suspected():
+    waited = fault("exit", "exception", "Timed out") | {"collateral": True, "timed_out": True}
+    halted = outcome(143, "failure") | {"ranks": [{"rank": 5, "waiting": {"op": "all_reduce"}}]}
+    evidence = [verdict.Evidence("a", 1.0, outcome(1, None, waited)), verdict.Evidence("b", 2.0, halted)]
+    assert verdict._only_one_not_waiting(evidence) is None
