@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from spin.transport.context import Context
 from spin.transport.stream import Stream
 from spin_agent.shared.operations import breakpoints
 
-_PROMPT = "(Pdb) "
+_PROMPT = re.compile(r"(\(+(Pdb|com)\)+ |\.\.\.   )\Z")  # also of `debug`, `commands` and a block's later lines
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Debugger:
     def type(self, keys: bytes) -> None:
         """Send input. No bytes means its end, after which pdb answers what it has got and lets go."""
         with contextlib.suppress(SpinError):  # `output` reports a lost connection
-            self._stream.sendall(keys) if keys else self._stream.shutdown()
+            if keys:
+                self._stream.sendall(keys)
+            else:
+                self._stream.shutdown()
 
     def close(self) -> None:
         with contextlib.suppress(SpinError):
@@ -68,9 +72,9 @@ class Debugger:
         text = ""
         for piece in self.output():
             text += piece
-            if text.endswith(_PROMPT):
-                break
-        return text.removesuffix(_PROMPT)
+            if prompt := _PROMPT.search(text, max(len(text) - 32, 0)):
+                return text[: prompt.start()]
+        return text
 
 
 def find(context: Context, job: str, nodes: Sequence[Node]) -> list[Breakpoint]:

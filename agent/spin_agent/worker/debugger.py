@@ -26,7 +26,7 @@ class _Console:
         self.pid = os.getpid()
         self.turn = threading.RLock()  # threads that reach a breakpoint are debugged one at a time
         self.greet: Callable[[], object] = lambda: None
-        self.client: socket.socket | None = None
+        self._client: socket.socket | None = None
         self._listener: socket.socket | None = None
         self._unread = b""
         self._link: link.Link | None = None
@@ -54,19 +54,26 @@ class _Console:
             self._link.send("register", {**vars(guess), "pid": self.pid, "has_group": False, "above": None})
         self._link.send(kind, fields)
 
+    def is_attached(self) -> bool:
+        """A client may have left while the program ran."""
+        try:
+            return bool(self._unread or (self._client and self._client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
     def readline(self) -> str:
         """Wait for a whole line. A new client takes over, since the old one may be a laptop that has gone to sleep."""
         self.listen()
         while b"\n" not in self._unread:
             with selectors.DefaultSelector() as selector:
-                for sock in filter(None, (self._listener, self.client)):
+                for sock in filter(None, (self._listener, self._client)):
                     selector.register(sock, selectors.EVENT_READ)
                 ready = [key.fileobj for key, _ in selector.select()]
             if self._listener and self._listener in ready:
                 self.write("\nspin: another client has attached\n")
                 self._hang_up()
-                self.client = self._listener.accept()[0]
-                self.client.settimeout(None)
+                self._client = self._listener.accept()[0]
+                self._client.settimeout(None)
                 self.greet()
             elif data := self._receive():
                 self._unread += data
@@ -78,9 +85,9 @@ class _Console:
         return line.decode(errors="replace") + "\n"
 
     def write(self, text: str) -> int:
-        if self.client:
+        if self._client:
             with contextlib.suppress(OSError):
-                self.client.sendall(text.encode(errors="backslashreplace"), _NO_SIGPIPE)
+                self._client.sendall(text.encode(errors="backslashreplace"), _NO_SIGPIPE)
         return len(text)
 
     def flush(self) -> None:
@@ -91,11 +98,11 @@ class _Console:
 
     def _receive(self) -> bytes:
         with contextlib.suppress(OSError):
-            return self.client.recv(1 << 16) if self.client else b""
+            return self._client.recv(1 << 16) if self._client else b""
         return b""
 
     def _hang_up(self) -> None:
-        client, self.client, self._unread = self.client, None, b""
+        client, self._client, self._unread = self._client, None, b""
         if client:
             with client, contextlib.suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)  # a forked child may have it too
@@ -140,7 +147,7 @@ class Debugger(pdb.Pdb):
             console.greet = self._greet
             claim = identity.Claim.inherited(os.environ, console.pid)
             fields = {"file": file, "line": line, "function": function, "owner": claim and claim.pid}
-            console.tell("paused", {**fields, "attached": console.client is not None})
+            console.tell("paused", {**fields, "attached": console.is_attached()})
             try:
                 super().interaction(frame, traceback)
             finally:
