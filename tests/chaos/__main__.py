@@ -17,13 +17,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=10, help="how many clusters run at once")
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run only these of the jobs with restarts")
+    parser.add_argument("--slice", type=int, nargs=2, default=(1, 1), metavar=("K", "N"), help="run the Kth of N parts")
+    parser.add_argument("--warm", action="store_true", help="give the jobs with restarts warm starts")
     arguments = parser.parse_args()
+    part, parts = arguments.slice
+    if not 1 <= part <= parts:
+        parser.error("--slice K N needs a K from 1 to N")
     if min(arguments.faults, arguments.parallel) < 1:
         parser.error("--faults and --parallel must be at least 1")
     if reason := NamespaceCluster.available():
         sys.exit(f"chaos cannot run here: {reason}")
 
-    began, scenarios = time.monotonic(), campaign.draw(arguments.faults, arguments.seed)
+    began, scenarios = time.monotonic(), campaign.draw(arguments.faults, arguments.seed, arguments.warm)
+    scenarios = scenarios[part - 1 :: parts]
     if arguments.only:
         scenarios = [one for one in scenarios if isinstance(one, endurance.Scenario) and one.number in arguments.only]
     results = campaign.run(scenarios, arguments.parallel, lambda result: sys.stderr.write(f"{result}\n"))

@@ -17,10 +17,11 @@ _ROUNDS = 5
 _SHAPES = [(2, 1), (2, 0), (3, 1), (2, 2), (3, 0), (1, 1)]  # ranks and spares
 
 
-def draw(count, seed):
+def draw(count, seed, warm=False):
     """Scenarios with that many faults in all. The long ones are first, so that the clusters finish together."""
     chance, fatal = random.Random(seed), count // _FATAL_SHARE
-    return [*draw_endurance(count - fatal, chance), *draw_fatal(fatal, chance)]
+    enduring = [one._replace(warm=warm) for one in draw_endurance(count - fatal, chance)]
+    return [*enduring, *draw_fatal(fatal, chance)]
 
 
 def draw_fatal(count, chance):

@@ -33,6 +33,7 @@ class Scenario(NamedTuple):
     attached: bool  # whether `wait` stays with the job
     save_every: int  # steps
     rounds: tuple[Round, ...]
+    warm: bool = False
 
     def trial(self, cluster):
         return Endurance(cluster, self)
@@ -73,6 +74,7 @@ class Endurance:
                     misses["stuck"] = f"{error}\n{self._describe()}"
                 scenario = self._scenario
                 job = f"{scenario.ranks}+{scenario.spares} nodes, {'attached' if scenario.attached else 'detached'}"
+                job += f", {sum(one.event == 'warm' for one in self._entries)} warm starts" * scenario.warm
                 label = f"{scenario.number}.{number} on {', '.join(victims)} for {round_.downtime:g} s ({job})"
                 yield Result(label, round_.faults, True, misses, seconds)
                 if misses:
@@ -88,7 +90,8 @@ class Endurance:
         self.folder.mkdir()
         self.world.write({"trainer.py": Path(__file__).with_name("trainer.py").read_text()})
         on_end = f"echo $SPIN_JOB_STATE >> {self.folder}/on_end"
-        self.world.configure(nodes=nodes[: scenario.ranks], spares=nodes[scenario.ranks :], on_end=on_end)
+        ranks, spares = nodes[: scenario.ranks], nodes[scenario.ranks :]
+        self.world.configure(nodes=ranks, spares=spares, on_end=on_end, warm=scenario.warm)
         options = ["--all", "--push", "--restarts", "50", "--grace", "2", "--checkpoints", "ckpt"]
         self._job = self.world.detach(*options, "--", "python3", "trainer.py", self.folder, str(scenario.save_every))
         if scenario.attached:
@@ -154,7 +157,11 @@ class Endurance:
         await_(lambda: not self.world.supervisors(), "the supervisors to finish", _TIMEOUT)
         if orphans := self.world.job_processes():
             misses["orphan"] = str([process.cmdline for process in orphans])
+        ended = time.time()
         self.world.spin("wait", self._job)
+        time.sleep(1)  # a warm worker does not look like a job's process, but it would write to its ledger
+        if self._spans[self._attempt()][1] > ended:
+            misses["orphan"] = "a worker outlived the supervisors"
         assert self._follower is None or self._follower.wait(_TIMEOUT) == 0, "the follower saw no success"
         assert (calls := (self.folder / "on_end").read_text().split()) == ["succeeded"], f"on_end got {calls}"
 
@@ -162,15 +169,20 @@ class Endurance:
 
     def _is_healthy(self, since):
         """Whether every node is a member again, and the latest attempt has made a safe save since then."""
-        if not all(self.world.supervisors(node) for node in self.world.nodes):
-            if not self._follower and time.monotonic() > self._next_look:
+        if not self._follower and time.monotonic() > self._next_look:
+            if not self._are_all_supervised():
                 self.world.spin("jobs")
-                self._next_look = time.monotonic() + _LOOK_EVERY
-            assert not any(state["verdict"] for state in self._states().values()), "the job has ended"
+            self._next_look = time.monotonic() + _LOOK_EVERY
+        states = self._states().values()
+        assert not any(state["verdict"] for state in states), "the job has ended"
+        saves, ranks = newest(state["saves"] for state in states), self._ranks()
+        if not (ranks and saves and saves["copies"] > 1):
             return False
-        saves, ranks = newest(state["saves"] for state in self._states().values()), self._ranks()
-        is_safe = saves and saves["copies"] > 1 and (saves["time"] or 0) > max(since, self._spans[self._attempt()][0])
-        return ranks and is_safe and all(self.world.job_processes(node) for node in ranks)
+        is_new = (saves["time"] or 0) > max(since, self._spans[self._attempt()][0])
+        return is_new and self._are_all_supervised() and all(self.world.job_processes(node) for node in ranks)
+
+    def _are_all_supervised(self):
+        return all(self.world.supervisors(node) for node in self.world.nodes)
 
     def _safe_step(self):
         saves = newest(state["saves"] for state in self._states().values())

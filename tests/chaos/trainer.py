@@ -109,6 +109,8 @@ threading.Thread(target=show_signs_of_life, daemon=True).start()
 subprocess.run(["setsid", "--fork", "sleep", "3600"], check=True)  # an orphan, unless Spin finds it
 start = load()
 note("resumed", start)
+if "_spin_worker.warm.worker" in sys.modules:
+    note("warm")
 peers = connect()
 for step in itertools.count(start + 1):
     time.sleep(STEP_SECONDS)
