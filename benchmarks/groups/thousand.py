@@ -10,7 +10,7 @@ import time
 import psutil
 
 from spin.transport.credentials import make_credentials
-from spin_agent.jobs.supervise.consensus import CANDIDATES
+from spin_agent.jobs.supervise.presence import CANDIDATES
 from spin_agent.shared.jobs import Rules
 
 from .. import usage

@@ -10,8 +10,10 @@ import resource
 import sys
 import time
 
-from spin_agent.jobs.supervise.consensus import CANDIDATES, Consensus, Phase
+from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.jobs.supervise.heartbeats import Heartbeats, raise_descriptor_limit
+from spin_agent.jobs.supervise.part import Phase
+from spin_agent.jobs.supervise.presence import CANDIDATES
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.links.peers import Credentials
 from spin_agent.shared.jobs import AttemptPlan, fault, outcome
@@ -40,8 +42,8 @@ class Member:
             self.heard.add(status["sender"])
         ending = self.endings.get(consensus.plan["attempt"])
         if consensus.phase is Phase.ENDING or (consensus.phase is Phase.RUNNING and ending):
-            consensus.exited(ending or outcome(143, consensus.halted_by), time.monotonic(), time.monotonic())
-            consensus.cleared()
+            consensus.part.exited(ending or outcome(143, consensus.part.halted_by), time.monotonic(), time.monotonic())
+            consensus.part.cleared(time.monotonic())
         for member, status in consensus.advance(time.monotonic()):
             self.heartbeats.post(member, status)
         if consensus.may_leave():

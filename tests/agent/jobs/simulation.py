@@ -6,8 +6,9 @@ import itertools
 import json
 import random
 
-from spin_agent.jobs.supervise.consensus import Consensus, Phase
+from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.jobs.supervise.memory import Revival
+from spin_agent.jobs.supervise.part import Phase
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import AttemptPlan, Rules, fault, outcome
 
@@ -111,7 +112,7 @@ class Simulation:
             self._disks.pop(name, None)
         memory = json.loads(self._disks.get(name, "null"))
         is_known = not wiped and before.plan["attempt"] == (memory["plan"]["attempt"] if memory else 0)
-        result = (is_known and before.outcome) or verdict.lost("the node restarted")
+        result = (is_known and before.part.outcome) or verdict.lost("the node restarted")
         self._supervise(name, Revival(next(self._order), memory, result, self.now, wiped))
 
     def freeze(self, name, duration):
@@ -168,7 +169,7 @@ class Simulation:
     def _turn(self, name, consensus):
         clock, had_run_on_end = self.clock(name), consensus.runs_on_end
         if name not in self.silent:
-            consensus.last_output = clock
+            consensus.part.last_output = clock
         for receiver, status in consensus.advance(clock):
             self._send(name, receiver, status)
         if consensus.runs_on_end and not had_run_on_end:
@@ -186,14 +187,14 @@ class Simulation:
             if consensus.phase is Phase.RUNNING:
                 self.runs.append(self._running.setdefault(name, Run(name, consensus.plan, self.now)))
             return
-        if run.exit is None and consensus.halted_by:
+        if run.exit is None and consensus.part.halted_by:
             took = self.random.choice([0, 0, self.rules["grace"] - TICK])
-            run.exit = (self.now + took, outcome(143, consensus.halted_by))
+            run.exit = (self.now + took, outcome(143, consensus.part.halted_by))
         elif run.exit is None and self.now >= run.start + self.work:
             run.exit = (self.now, outcome(0))
         if run.exit and self.now >= run.exit[0]:
-            consensus.exited(run.exit[1], clock, clock)
-            consensus.cleared()
+            consensus.part.exited(run.exit[1], clock, clock)
+            consensus.part.cleared(clock)
             self._running.pop(name).end = self.now
 
     def is_blocked(self, sender, receiver):

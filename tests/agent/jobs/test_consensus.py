@@ -95,9 +95,7 @@ def test_both_sides_of_a_cut_end_in_time_and_the_larger_names_the_other(seed):
 def test_a_node_that_is_lost_after_a_collateral_error_is_blamed_as_lost():
     job = Simulation(0, 3, loss=0)
     job.at(5, job.fail, "n1", 0, True)
-    job.at(
-        5, lambda: job.members_consensus["n2"].exited(_collateral(), job.members_consensus["n2"].last_output, FOR_EVER)
-    )
+    job.at(5, lambda: job.live["n2"].part.exited(_collateral(), job.clock("n2"), FOR_EVER))
     job.at(5.6, job.crash, "n2")
     assert blamed(agreed(job.run(until=60), ["n0", "n1"])) == ("n2", "node-lost")
 
@@ -196,7 +194,7 @@ def test_keep_going_lets_the_others_finish():
 
 def test_a_failing_torchrun_stops_the_others_at_once_and_is_left_to_say_why():
     job = Simulation(0, 3, loss=0, latency=0)
-    job.at(5, lambda: job.members_consensus["n1"].failing(job.members_consensus["n1"].last_output))
+    job.at(5, lambda: job.live["n1"].part.failing(job.clock("n1")))
     job.at(20, job.fail, "n1")
     assert blamed(agreed(job.run(until=60))) == ("n1", "exit")
     assert max(run.end for run in job.runs if run.node != "n1") < 7 + GRACE

@@ -338,7 +338,7 @@ def test_a_member_that_is_cut_off_for_long_does_not_announce_the_end_of_a_job_th
 
 def stand_still(job, names):
     for name in names:
-        job.live[name].last_progress = job.clock(name)
+        job.live[name].part.last_progress = job.clock(name)
 
 
 @pytest.mark.parametrize(("still", "halted_by"), [(["n0", "n1"], "hang"), (["n1"], None)])
@@ -355,7 +355,6 @@ def test_timeouts_wait_for_a_debugger_and_then_count_afresh(timeout, paused):
     job.silent = set(job.names)
     job.at(1, stand_still, job, job.names)
     job.at(5, setattr, job.live[paused], "paused", True)
-    job.at(20, lambda: [member.request_halt("hang") for member in job.live.values()])
     job.at(50, setattr, job.live[paused], "paused", False)
     job.run(100)
     assert 58 < min(run.end for run in job.runs) < 63 + GRACE

@@ -11,53 +11,29 @@ The job's nodes are its members. In each attempt a member is a rank, which runs 
 - A later attempt starts only when all of its ranks have joined it, so one that hears of it late starts nothing.
 - The cost of a message does not grow with the job. Only a heartbeat or a change of state looks at every member.
 
-This module is one member's life. See presence.py and losses.py for who is heard, coordinator.py and restarts.py for
-what is decided, and quorum.py, election.py and voter.py for the vote.
+This module takes in the news and acts on it. See part.py for a member's own processes, presence.py and losses.py for
+who is heard, coordinator.py and restarts.py for what is decided, and quorum.py, election.py and voter.py for the vote.
 """
 
 from __future__ import annotations
 
-import enum
 from typing import Callable, Collection
 
 from spin_agent.jobs.supervise import losses, waits
 from spin_agent.jobs.supervise.coordinator import Coordinator
 from spin_agent.jobs.supervise.memory import Memory, Revival
 from spin_agent.jobs.supervise.outbox import Outbox
+from spin_agent.jobs.supervise.part import Part, Phase
 from spin_agent.jobs.supervise.presence import CANDIDATES, Controller
 from spin_agent.jobs.supervise.progress import ProgressWatch
-from spin_agent.jobs.supervise.status import Lack, Plan, Status, unpack_plan, unpack_verdict
+from spin_agent.jobs.supervise.status import Lack, Plan, Status, gist, unpack_plan
 from spin_agent.jobs.supervise.view import Received, View, beat
 from spin_agent.jobs.supervise.voter import Voter
 from spin_agent.shared import verdict
-from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, WaitingFor, outcome
+from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, WaitingFor
 
-__all__ = ["CANDIDATES", "Consensus", "Phase"]
-
-_COLLATERAL_PAUSE = 0.5  # seconds; lets the node that caused a failure report it before it is signalled
 _CONNECTING_EACH, _CONNECTING_ALL = 0.5, 60.0  # seconds
-_TORCHRUN_TIMEOUT = 35.0  # torchrun gives the other workers 30 s after one fails, and no setting changes that
 _REVIEW_EACH = 0.0002  # seconds between looks at all members, for each of them; one look for each message would be N²
-
-
-class Phase(enum.Enum):
-    STANDBY = "standby"  # a spare
-    WAITING = "waiting"  # holds a rank in an attempt that has yet to start
-    RUNNING = "running"
-    ENDING = "ending"
-    ENDED = "ended"  # no process is left; what follows is not yet decided, or waits for nodes
-    OVER = "over"
-
-
-TRANSITIONS = {
-    Phase.STANDBY: {Phase.STANDBY, Phase.WAITING, Phase.OVER},
-    Phase.WAITING: {Phase.RUNNING, Phase.ENDED},
-    Phase.RUNNING: {Phase.ENDING},
-    Phase.ENDING: {Phase.ENDED},
-    Phase.ENDED: {Phase.WAITING, Phase.STANDBY, Phase.OVER},
-    Phase.OVER: set(),
-}
-_IDLE = (Phase.STANDBY, Phase.ENDED)
 
 
 class Consensus:
@@ -74,12 +50,9 @@ class Consensus:
         self.rules, self.me, self.beat = rules, me, beat(rules)
         # The supervisor keeps these up to date.
         self.port = 0
-        self.last_output = now
-        self.last_progress: float | None = None  # of the collectives, if it can tell
         self.paused = False  # in a debugger
         self.lacks: Lack | None = None
 
-        self.phase = Phase.STANDBY
         self.stop: tuple[HaltReason, float] | None = None
         self.waiting_for: WaitingFor | None = None
         self.runs_on_end = False
@@ -103,32 +76,27 @@ class Consensus:
     def _begin(self, now: float) -> None:
         self.plan = plan = self._voter.memory["plan"]
         self.verdict: Verdict | None = None
-        self.halted_by: HaltReason | None = None  # why this member ended its processes, if it had to
-        self.outcome: Outcome | None = None
-        self.outcome_time = now
         self._view = view = View(self.rules, self.me, plan, self._controller, self._connected_by, now)
+        self.part = Part(view, now)
         self._coordinator = Coordinator(view, self._first_ranks, self._incarnation)
         self._progress = ProgressWatch(view, now)
         self._head = self.rules["members"].index(plan["ranks"][0])
-        self._may_start = plan["attempt"] == 0
-        self._start_at = now + plan["delay"]
-        self._halt_at: float | None = None
-        self._spared_until = now
         self._missed: tuple[str, str] | None = None
-        self._has_news = True
-        self._enter(Phase.WAITING if self.me in view.ranks else Phase.STANDBY)
 
     def _resume(self, result: Outcome, now: float) -> None:
         """Take up an attempt in which an earlier supervisor may have run the command."""
         view = self._view
         view.roll = self._voter.memory["roll"]
         if self.phase is Phase.WAITING:
-            self.outcome = result
-            self._enter(Phase.ENDED)
+            self.part.skip(result, now)
             if self._voter.memory["vote"] or not (self.rules["keep_going"] or verdict.succeeded(result)):
                 view.halt_for("failure", now)
         self.verdict = self._voter.memory["verdict"]
         view.is_settled = self.verdict is not None
+
+    @property
+    def phase(self) -> Phase:
+        return self.part.phase
 
     @property
     def halt(self) -> HaltReason | None:
@@ -141,10 +109,7 @@ class Consensus:
     @property
     def is_calm(self) -> bool:
         """Whether no short timer is running, so that `advance` can wait for an event, or for half a beat."""
-        is_about_to_halt = self._halt_at is not None and self.halt is None
-        return not (
-            self.phase is Phase.WAITING or is_about_to_halt or (self._has_news and self.phase is not Phase.OVER)
-        )
+        return not (self.part.has_timer or (self._view.has_news and self.phase is not Phase.OVER))
 
     def may_leave(self) -> bool:
         """A coordinator stays until the members that it hears have the verdict."""
@@ -158,35 +123,12 @@ class Consensus:
     # Events on this node.
 
     def request_stop(self, reason: HaltReason, grace: float) -> None:
-        self._has_news |= self.stop is None
+        self._view.has_news |= self.stop is None
         self.stop = (self.stop[0], min(self.stop[1], grace)) if self.stop else (reason, grace)
-
-    def request_halt(self, reason: HaltReason) -> None:
-        """End the attempt for want of progress, unless a rank is paused in a debugger."""
-        coordinator = self._view.status_of(self._view.presence.coordinator)
-        if self.phase is Phase.RUNNING and not (self._is_paused() or (coordinator and coordinator["paused"])):
-            self._view.halt_for(reason, self._last_advance)
-
-    def failing(self, now: float) -> None:
-        """Note that torchrun is ending its workers. Other nodes can halt now; this one waits to learn the cause."""
-        if self.phase is Phase.RUNNING and self._halt_at is None and not self.rules["keep_going"]:
-            self._halt_at, self._spared_until = now + _COLLATERAL_PAUSE, now + _TORCHRUN_TIMEOUT
-
-    def exited(self, result: Outcome, when: float, now: float) -> None:
-        """Note that the command exited or was halted. Its other processes may still be running."""
-        self.outcome, self.outcome_time, self.last_output = result, when, now
-        if self.phase is Phase.RUNNING:
-            self._enter(Phase.ENDING)
-        if result["halted_by"] is None and result["fault"] and not self.rules["keep_going"]:
-            self._halt_at = now + (_COLLATERAL_PAUSE if result["fault"]["collateral"] else 0)
-
-    def cleared(self) -> None:
-        """Note that none of the attempt's processes is left."""
-        self._enter(Phase.ENDED)
 
     def refused(self, member: str) -> None:
         """Note that a member's machine answers, and its supervisor does not."""
-        self._has_news |= member not in self._view.presence.refused
+        self._view.has_news |= member not in self._view.presence.refused
         self._view.presence.refused.add(member)
 
     # Word from a controller.
@@ -194,14 +136,15 @@ class Consensus:
     def vouch(self, unreachable: Collection[str], attempt: int, now: float, following: bool = False) -> None:
         """Note which members a controller cannot reach, and the latest attempt that it has seen on the others."""
         self._controller.hear(unreachable, attempt, now, following)
-        self._has_news = True
+        self._view.has_news = True
 
     def controller_left(self) -> None:
         self._controller.is_following = False
 
     def told(self, final: Verdict) -> None:
         """Note that another member has ended with this verdict."""
-        view, self._has_news = self._view, True
+        view = self._view
+        view.has_news = True
         if final["attempt"] > self.plan["attempt"]:
             self._dismissed = True
         elif final["attempt"] == self.plan["attempt"]:
@@ -222,13 +165,13 @@ class Consensus:
         theirs, ours = (status["attempt"], status["head"]), (self.plan["attempt"], self._head)
         if theirs < ours:
             self._outbox.behind.add(sender)
-        elif theirs == ours or self._adopt(status, now):
-            self._record(status, now)
+        elif (theirs == ours or self._adopt(status, now)) and self._view.record(status, now):
+            self._outbox.heard(status, is_later=self._view.positions[sender] > self._view.presence.position)
 
     def _adopt(self, status: Status, now: float) -> bool:
         if self.phase is Phase.OVER:
             self._dismissed = True
-        elif self.phase not in _IDLE:
+        elif not self.part.is_idle:
             self._view.halt_for("failure", now)  # the job went on without this member
         elif status["plan"]:
             self._move_on(unpack_plan(status["plan"], status["attempt"], self._first_ranks), now)
@@ -241,24 +184,6 @@ class Consensus:
         if self._voter.memory["forgot"]:
             self._resume(verdict.lost("it lost its record of the job"), now)
 
-    def _record(self, status: Status, now: float) -> None:
-        view, sender = self._view, status["sender"]
-        earlier = view.status_of(sender)
-        if earlier and (earlier["incarnation"], earlier["sequence"]) >= (status["incarnation"], status["sequence"]):
-            return
-        view.reports[sender] = Received(status, now)
-        self._outbox.heard(status, is_later=view.positions[sender] > view.presence.position)
-        is_new_presence = not status["probe"] and view.presence.hear(sender, now)
-        self._has_news |= is_new_presence or earlier is None or Outbox.gist(earlier) != Outbox.gist(status)
-        is_reborn = earlier and earlier["incarnation"] < status["incarnation"] and not status["ended"]
-        if status["halt"] or is_reborn:  # a reborn rank knows nothing of what it ran in this attempt
-            view.halt_for(status["halt"] or "failure", now)
-        if status["roll"] and status["roll"]["epoch"] > view.roll["epoch"]:
-            view.roll = status["roll"]
-        if status["verdict"] and status["verdict"]["decider"] not in view.offers:
-            view.offers[status["verdict"]["decider"]] = unpack_verdict(status["verdict"], self.plan)
-        view.is_settled |= status["over"] and status["decider"] is not None
-
     # Decisions.
 
     def advance(self, now: float) -> list[tuple[str, Status]]:
@@ -269,58 +194,41 @@ class Consensus:
         lapse, self._last_advance = now - self._last_advance - self.beat, now
         if lapse > 0:
             self._view.presence.excuse(lapse, now)
-        self._has_news |= self._view.presence.advance(now, on_beat)
+        self._view.has_news |= self._view.presence.advance(now, on_beat)
         if self._deadline is not None and now >= self._deadline:
             self.request_stop("timeout", self.grace)
-        if self._halt_at is not None and now >= self._halt_at:
-            self._view.halt_for("failure", now)
         self._follow_orders(now)
-        if self.phase is not Phase.OVER and (on_beat or (self._has_news and now >= self._next_review)):
+        if self.phase is not Phase.OVER and (on_beat or (self._view.has_news and now >= self._next_review)):
             self._next_review = now + self._review_interval
             self._review(now)
             self._follow_orders(now)
         return self._outbox.address(self._status(now), self._view, self.verdict, now, on_beat)
 
-    def _enter(self, phase: Phase) -> None:
-        if phase not in TRANSITIONS[self.phase]:
-            raise RuntimeError(f"a member cannot go from {self.phase.value} to {phase.value}")
-        self.phase, self._has_news = phase, True
-        if phase is Phase.ENDED:
-            self._view.ended_at = self._last_advance
-
     def _follow_orders(self, now: float) -> None:
-        reason = self.stop[0] if self.stop else self.halt or ("failure" if self.verdict or self._dismissed else None)
-        if self.phase is Phase.WAITING and reason:
-            self.outcome, self.outcome_time = outcome(halted_by=reason), now
-            self._enter(Phase.ENDED)
-        elif self.phase is Phase.WAITING and self._may_start and now >= self._start_at and not self.lacks:
-            self.last_output = self._view.started_at = now
-            self.last_progress = self.waiting_for = None
-            self._enter(Phase.RUNNING)
-        elif self.phase is Phase.RUNNING and reason and (self.stop or now >= self._spared_until):
-            self.halted_by = reason
-            self._enter(Phase.ENDING)
+        was_waiting = self.phase is Phase.WAITING
+        self.part.advance(self.stop and self.stop[0], bool(self.verdict or self._dismissed), not self.lacks, now)
+        if was_waiting and self.phase is Phase.RUNNING:
+            self.waiting_for = None
 
     def _review(self, now: float) -> None:
         """Look at all the members."""
-        view, self._has_news = self._view, False
+        view = self._view
+        view.has_news = False
         self._notice_losses(now)
         self._voter.keep_roll(view)
         wait = self._coordinate(now) if view.presence.coordinator == self.me else self._obey(now)
         if view is not self._view:
             wait = None  # the next attempt has begun
-        if self.phase in _IDLE and (self._dismissed or (self.verdict and not self._awaits_on_end())):
-            self._enter(Phase.OVER)
-            if (
-                self.runs_on_end or self._voter.memory["verdict"]
-            ):  # it stays for absent members, or they would run it again
+        if self.part.is_idle and (self._dismissed or (self.verdict and not self._awaits_on_end())):
+            self.part.enter(Phase.OVER, now)
+            if self.runs_on_end or self._voter.memory["verdict"]:  # absent members must learn of that, or would run it
                 self._stay_until = now + self.rules["silence_limit"] + self.rules["rejoin_within"]
         wait = None if self.phase is Phase.OVER else wait or self._own_wait(now)
         self.waiting_for = waits.steadied(wait, self.waiting_for)
 
     def _notice_losses(self, now: float) -> None:
         view = self._view
-        runs_on_alone = self.rules["keep_going"] and self._may_start
+        runs_on_alone = self.rules["keep_going"] and self.part.may_start
         if self.me in view.ranks and not (view.halt or runs_on_alone):  # a spare's own outage must not end an attempt
             self._missed = losses.fatal(view, now)
             if self._missed:
@@ -328,27 +236,27 @@ class Consensus:
 
     def _obey(self, now: float) -> WaitingFor | None:
         view, coordinator = self._view, self._view.presence.coordinator
-        if coordinator is None and self.phase in _IDLE:  # no candidate is left to decide anything
+        if coordinator is None and self.part.is_idle:  # no candidate is left to decide anything
             has_hope = self.plan["attempt"] < self.rules["restarts"] and now < self._coordinator.deadline()
             self._dismissed |= bool(self.stop or view.is_settled or (self.phase is Phase.ENDED and not has_hope))
         if coordinator not in view.reports:
             return None
         status, at = view.reports[coordinator]
-        self._may_start |= status["started"]
+        self.part.may_start |= status["started"]
         if status["decider"] in view.offers and self.verdict != view.offers[status["decider"]]:
             self.verdict = view.offers[status["decider"]]
-        if status["proposal"] and self.phase in _IDLE and not self.verdict:
+        if status["proposal"] and self.part.is_idle and not self.verdict:
             self._voter.vote(status["proposal"], view, now)
         return waits.shifted(status["waiting_for"], at)
 
     def _coordinate(self, now: float) -> WaitingFor | None:
         view, presence, coordinator = self._view, self._view.presence, self._coordinator
-        if not self._may_start and self.me == view.order[0] and not view.halt:
-            self._may_start = view.ranks.isdisjoint(presence.unheard) and view.ranks.isdisjoint(presence.absent)
+        if not self.part.may_start and self.me == view.order[0] and not view.halt:
+            self.part.may_start = view.ranks.isdisjoint(presence.unheard) and view.ranks.isdisjoint(presence.absent)
         view.reports[self.me] = Received({**self._status(now), "paused": self.paused}, now)
         if not view.halt and self.me in view.ranks and (reason := self._progress.check(now)):
             view.halt_for(reason, now)
-        while self.phase in _IDLE and not (self.verdict or self._dismissed):
+        while self.part.is_idle and not (self.verdict or self._dismissed):
             before = view.reports[self.me].status
             decision = coordinator.decide(self.stop and self.stop[0], now)
             self.verdict = decision.verdict
@@ -358,9 +266,9 @@ class Consensus:
             if coordinator.election.proposal and not self.verdict:
                 self._voter.vote(coordinator.election.proposal, view, now)
             view.reports[self.me] = Received(self._status(now), now)
-            if not self.verdict and Outbox.gist(view.reports[self.me].status) == Outbox.gist(before):
+            if not self.verdict and gist(view.reports[self.me].status) == gist(before):
                 return decision.waiting_for
-        if self.verdict and self.phase in _IDLE and self._awaits_on_end():
+        if self.verdict and self.part.is_idle and self._awaits_on_end():
             if not coordinator.may_run_on_end(self.verdict["decider"], now):
                 return waits.waiting("nodes", presence.absent, coordinator.deadline()) if presence.absent else None
             self._voter.remember(verdict=self.verdict)  # with a full disk, running it twice is better than never
@@ -375,16 +283,13 @@ class Consensus:
             return wait
         if self.lacks:
             return waits.waiting(self.lacks, [self.me], None)
-        if self.phase is Phase.WAITING and now < self._start_at:
-            return waits.waiting("back-off", [], self._start_at)
+        if self.phase is Phase.WAITING and now < self.part.start_at:
+            return waits.waiting("back-off", [], self.part.start_at)
         return None
 
-    def _is_paused(self) -> bool:
-        return self.paused or (self._progress.is_paused and self._view.presence.coordinator == self.me)
-
     def _status(self, now: float) -> Status:
-        memory, is_coordinator = self._voter.memory, self._view.presence.coordinator == self.me
-        is_running = self.phase is Phase.RUNNING
+        part, memory, is_coordinator = self.part, self._voter.memory, self._view.presence.coordinator == self.me
+        last_progress = part.last_progress if part.phase is Phase.RUNNING else None
         return Status(
             sender=self.me,
             incarnation=self._incarnation,
@@ -392,16 +297,16 @@ class Consensus:
             attempt=self.plan["attempt"],
             head=self._head,
             probe=False,
-            started=self._may_start and self.plan["attempt"] > 0 and self.me == self._view.order[0],
-            ended=self.phase in (*_IDLE, Phase.OVER),
+            started=part.may_start and self.plan["attempt"] > 0 and self.me == self._view.order[0],
+            ended=part.is_idle or part.phase is Phase.OVER,
             halt=self.halt,
             stop=self.stop,
             missed=self._missed,
-            outcome=self.outcome,
-            age=now - self.outcome_time if self.outcome else 0,
-            quiet=0.0 if self.phase is Phase.WAITING else round(now - self.last_output, 3),
-            still=round(now - self.last_progress, 3) if is_running and self.last_progress is not None else None,
-            paused=self._is_paused(),
+            outcome=part.outcome,
+            age=now - part.outcome_time if part.outcome else 0,
+            quiet=0.0 if self.phase is Phase.WAITING else round(now - part.last_output, 3),
+            still=None if last_progress is None else round(now - last_progress, 3),
+            paused=self.paused or (is_coordinator and self._progress.is_paused),
             port=self.port,
             lacks=self.lacks,
             forgot=memory["forgot"],

@@ -6,24 +6,17 @@ them at once. Absent members are probed, so that their return is noticed.
 
 from __future__ import annotations
 
-import operator
 from typing import Sequence
 
 from spin_agent.jobs.supervise.presence import CANDIDATES
-from spin_agent.jobs.supervise.status import PackedPlan, PackedVerdict, Status, pack_plan, pack_verdict
+from spin_agent.jobs.supervise.status import PackedPlan, PackedVerdict, Status, gist, pack_plan, pack_verdict
 from spin_agent.jobs.supervise.view import View, beat
 from spin_agent.shared.jobs import Verdict
 
 _OVERDUE = 3  # beats of silence after which a call may find that a member's supervisor is gone
 
-# The fields that decisions depend on. A change in any is news.
-_GIST = ("incarnation", "attempt", "head", "started", "ended", "halt", "stop", "outcome", "paused", "lacks", "forgot")
-_GIST_OF_VOTE = ("roll", "proposal", "vote", "abstains", "decider", "over")
-
 
 class Outbox:
-    gist = operator.itemgetter(*_GIST, *_GIST_OF_VOTE)
-
     def __init__(self, first_ranks: Sequence[str]) -> None:
         self.behind: set[str] = set()  # members that have written from an earlier attempt
         self.finished: set[str] = set()  # members for which the job is over
@@ -45,7 +38,7 @@ class Outbox:
         before, self._announced = self._announced, status
         behind, self.behind = self.behind, set()
         recipients, self._owed = self._owed | behind, set()
-        is_news = before is None or self.gist(before) != self.gist(status)
+        is_news = before is None or gist(before) != gist(status)
         if is_news or (on_beat and not is_coordinator):
             recipients.update(presence.present)
         if is_news and status["over"]:  # members that lost the coordinator rely on this one

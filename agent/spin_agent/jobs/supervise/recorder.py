@@ -6,8 +6,9 @@ import time
 
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.run.runner import Runner
-from spin_agent.jobs.supervise.consensus import Consensus, Phase
+from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.jobs.supervise.memory import Memory
+from spin_agent.jobs.supervise.part import Phase
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Lack, Spec, State, WaitingFor
@@ -51,7 +52,7 @@ class Recorder:
         state = self.state
         if consensus.phase is Phase.OVER:
             return False  # the final record follows
-        ended_early = consensus.phase is Phase.ENDED and consensus.outcome is not state["outcome"]
+        ended_early = consensus.phase is Phase.ENDED and consensus.part.outcome is not state["outcome"]
         restarted = self._spec["linked"] and consensus.plan["attempt"] != state["plan"]["attempt"]
         troubled = not set(state["troubles"]).issuperset(self._troubles.all())
         return ended_early or restarted or troubled or self._runner.saves != state["saves"]
@@ -60,8 +61,8 @@ class Recorder:
         state, waiting = self.state, self._waiting_for
         if self._spec["linked"]:
             state["plan"] = consensus.plan
-        state["outcome"], state["verdict"] = consensus.outcome, consensus.verdict
-        state["outcome_time"] = _on_the_wall(consensus.outcome_time)
+        state["outcome"], state["verdict"] = consensus.part.outcome, consensus.verdict
+        state["outcome_time"] = _on_the_wall(consensus.part.outcome_time)
         state["waiting_for"] = waiting and {**waiting, "until": waiting["until"] and _on_the_wall(waiting["until"])}
         state["log_sizes"], state["saves"] = dict(self._runner.log_sizes), self._runner.saves
         state["troubles"] += [trouble for trouble in self._troubles.all() if trouble not in state["troubles"]]

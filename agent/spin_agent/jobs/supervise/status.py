@@ -6,6 +6,7 @@ A plan or a verdict goes only to a member that lacks it, and omits the list of r
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any, Literal, Sequence, TypedDict
 
 from spin_agent.jobs.supervise.quorum import Roll
@@ -99,6 +100,12 @@ USUAL: dict[str, Any] = {
     **dict.fromkeys(("halt", "stop", "missed", "outcome", "still", "lacks", "forgot", "roll", "proposal", "vote")),
     **dict.fromkeys(("waiting_for", "decider", "plan", "verdict")),
 }
+
+# The fields that decisions depend on. A change in any is news.
+gist = operator.itemgetter(
+    *("incarnation", "attempt", "head", "started", "ended", "halt", "stop", "outcome", "paused", "lacks", "forgot"),
+    *("roll", "proposal", "vote", "abstains", "decider", "over"),
+)
 
 
 def abridged(status: Status) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from spin_agent.jobs.supervise import quorum
 from spin_agent.jobs.supervise.presence import CONTROLLER_TIMEOUT, Controller, Presence
-from spin_agent.jobs.supervise.status import Plan, Status
+from spin_agent.jobs.supervise.status import Plan, Status, gist, unpack_verdict
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import HaltReason, Rules, Verdict
 
@@ -38,7 +38,27 @@ class View:
         self.halted_at: float | None = None
         self.started_at: float | None = None  # when this member's processes did
         self.ended_at = now
+        self.has_news = True  # since the consensus last looked at all members
         self._connected_by = connected_by
+
+    def record(self, status: Status, now: float) -> bool:
+        """Take in a status of this attempt. Return False if the sender's later one has overtaken it."""
+        sender = status["sender"]
+        earlier = self.status_of(sender)
+        if earlier and (earlier["incarnation"], earlier["sequence"]) >= (status["incarnation"], status["sequence"]):
+            return False
+        self.reports[sender] = Received(status, now)
+        is_new_presence = not status["probe"] and self.presence.hear(sender, now)
+        self.has_news |= is_new_presence or earlier is None or gist(earlier) != gist(status)
+        is_reborn = earlier and earlier["incarnation"] < status["incarnation"] and not status["ended"]
+        if status["halt"] or is_reborn:  # a reborn rank knows nothing of what it ran in this attempt
+            self.halt_for(status["halt"] or "failure", now)
+        if status["roll"] and status["roll"]["epoch"] > self.roll["epoch"]:
+            self.roll = status["roll"]
+        if status["verdict"] and status["verdict"]["decider"] not in self.offers:
+            self.offers[status["verdict"]["decider"]] = unpack_verdict(status["verdict"], self.plan)
+        self.is_settled |= status["over"] and status["decider"] is not None
+        return True
 
     def status_of(self, member: str | None) -> Status | None:
         return self.reports[member].status if member in self.reports else None

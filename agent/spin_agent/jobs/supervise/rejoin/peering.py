@@ -35,19 +35,19 @@ class Peering:
         """It keeps the membership's contacts and master addresses up to date, in place and on disk."""
         self.moved: Whereabouts | None = None  # this member's, if the others must be told
         self._spec, self._params, self._folder, self._workspace = spec, params, folder, workspace
-        self._membership, self._troubles = membership, troubles
+        self.membership, self._troubles = membership, troubles
         self._me = params["name"]
         self._lock = threading.Lock()
         self._offer: Handlers | None = None
 
     @property
     def others(self) -> list[Contact]:
-        contacts = self._membership["contacts"]
+        contacts = self.membership["contacts"]
         return [contacts[member] for member in self._spec["members"] if member != self._me and contacts.get(member)]
 
     def announce(self, contact: Contact) -> None:
         """If the members know this one by another contact, tell each of them, however long it takes to come back."""
-        membership = self._membership
+        membership = self.membership
         if contact != membership["contacts"].get(self._me) or membership["has_moved"]:
             membership["has_moved"] = True
             self.moved = Whereabouts(contact=contact, master_address=self._master_address(contact))
@@ -76,18 +76,18 @@ class Peering:
 
     def _note(self, moved: Mapping[str, Whereabouts]) -> None:
         with self._lock:
-            contacts = self._membership["contacts"]
+            contacts = self.membership["contacts"]
             news = {member: where for member, where in moved.items() if contacts.get(member) != where["contact"]}
             for member, where in news.items():
                 contacts[member] = where["contact"]
-                self._membership["master_addresses"][member] = where["master_address"]
+                self.membership["master_addresses"][member] = where["master_address"]
             if news and memberships.exists(self._folder):
                 with self._troubles.noting("a node's new address could not be stored"):
-                    memberships.write(self._folder, self._membership)
+                    memberships.write(self._folder, self.membership)
 
     def _master_address(self, contact: Contact) -> str:
         """The tested address if this node still has it. Else the one from which it reaches another tested one."""
-        tested = self._membership["master_addresses"]
+        tested = self.membership["master_addresses"]
         if tested.get(self._me) in (*contact["addresses"], network.LOOPBACK):
             return tested[self._me]
         towards = (network.source_towards(address) for member, address in tested.items() if member != self._me)
