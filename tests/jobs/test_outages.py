@@ -1,86 +1,19 @@
 """Jobs that outlive reboots, killed supervisors and lost disks, on real SSH hosts."""
 
 import re
-import shutil
 import stat
+import time
+from datetime import datetime
 
 import pytest
 
 from tests.cluster import wait_until
 from tests.fake_gpus import FakeGpus
-from tests.jobs.support import SLEEP, Gate, agents, await_no_processes, blamed, kill, lines_of, sh, start
+from tests.jobs.lasting import QUICK, Job, reboot, record
+from tests.jobs.support import Gate, agents, await_no_processes, blamed, kill, lines_of, sh
 
 slow = pytest.mark.slow
-QUICK = ("--restarts", "2", "--grace", "1")
 SECRET = "s3cr3t-value-of-the-token"
-CRONTAB = """\
-#!/bin/sh
-if [ "$1" = - ]; then cat > ~/crontab.txt
-elif [ -e ~/crontab.txt ]; then cat ~/crontab.txt
-else echo "no crontab for $USER" >&2; exit 1
-fi
-"""
-
-
-class Job:
-    """Its first attempt runs until it is ended. Later ones note where they ran, which shows without a controller."""
-
-    def __init__(self, world, *options, then="true", **settings):
-        self.world, self._notes = world, world.project.with_suffix(".notes")
-        self._notes.touch()
-        on_end = f'echo "on_end $SPIN_JOB_STATE ${{#TOKEN}}" >> {self._notes}'
-        world.configure(**{"lost_after": "4s", "on_end": on_end, **settings})
-        note = f'echo "attempt $SPIN_ATTEMPT $SPIN_NODE_NAME $SPIN_NODE_RANK ${{#TOKEN}}" >> {self._notes}'
-        world.write({"job.sh": f"[ $SPIN_ATTEMPT = 0 ] && {{ {SLEEP}; }}\n{note}\n{then}\n"})
-        self.id = start(world, "--push", *options, "--", "sh", "job.sh")
-
-    def notes(self, kind):
-        return sorted(line.partition(" ")[2] for line in self._notes.read_text().splitlines() if line.startswith(kind))
-
-    def await_end_unattended(self):
-        wait_until(lambda: self.notes("on_end") and not self.world.supervisors(), "the job to end", timeout=120)
-
-    def info(self, **options):
-        return self.world.json("jobs", self.id, **options)
-
-    def await_wait(self, what, **options):
-        def waiting():
-            info = self.info(**options)
-            return info if info["waiting_for"] and info["waiting_for"]["what"] == what else None
-
-        return wait_until(waiting, f"the job to wait for {what}", timeout=120)
-
-
-def reboot(world, *nodes, wiping=False):
-    for node in nodes:
-        world.cluster.crash(node)
-    for node in nodes:
-        for path in world.home(node).iterdir() if wiping else ():
-            shutil.rmtree(path)
-        world.cluster.boot(node)
-
-
-def with_spares(own_world, nodes, spares):
-    world = own_world(nodes + spares)
-    world.nodes, spares = world.nodes[:nodes], world.nodes[nodes:]
-    world.configure(nodes=world.nodes, spares=spares)
-    return world
-
-
-def stand_in(world, name, text):
-    """Put a program on each node's PATH."""
-    for node in world.nodes:
-        home = world.home(node)
-        (home / "bin").mkdir(exist_ok=True)
-        (home / "bin" / name).write_text(text)
-        (home / "bin" / name).chmod(0o755)
-        (home / ".profile").write_text("PATH=~/bin:$PATH\n")
-
-
-def run_crontab(world, node):
-    """As cron would after a boot: with hardly any variables."""
-    (line,) = [one for one in (world.home(node) / "crontab.txt").read_text().splitlines() if one.startswith("@reboot")]
-    world.cluster.run_on(node, f"env -i HOME=/srv SHELL=/bin/sh PATH=/usr/bin:/bin {line.removeprefix('@reboot')}")
 
 
 def files_with(text, *folders):
@@ -129,12 +62,14 @@ def test_a_job_that_was_being_stopped_does_not_come_back(local_world):
 @pytest.mark.parametrize("victim", ["node0", pytest.param("node1", marks=slow)])
 def test_a_follower_says_what_the_job_waits_for_and_brings_a_rebooted_node_back(own_world, victim):
     world = own_world(2)
-    job = Job(world, *QUICK, then="echo done")
+    job = Job(world, *QUICK, then="echo done", lost_after=None)  # a known failure does not wait for the 5 minutes
     follower = world.start("logs", job.id, "--follow")
     world.cluster.crash(victim)
     await_no_processes(world)
     info = job.await_wait("nodes")
     assert (info["state"], info["waiting_for"]["nodes"]) == ("running", [victim])
+    for listing in (["jobs"], ["jobs", job.id], ["top", "--once"]):
+        assert f"waiting for {victim}, until " in " ".join(world.spin(*listing, env={"COLUMNS": "200"}).stdout.split())
     world.cluster.boot(victim)
     stdout, stderr = follower.communicate(timeout=120)
     assert re.search(rf"is (still )?waiting for {victim}, until \d\d:\d\d:\d\d \((59m|1h)", stderr), stderr
@@ -151,15 +86,15 @@ def test_any_command_brings_a_node_back_and_a_peer_gives_it_the_secrets(own_worl
     world = own_world(2)
     world.env["TOKEN"] = SECRET
     job = Job(world, *QUICK, "--secret", "TOKEN")
-    (record,) = world.home("node1").rglob("membership.json")
-    assert stat.S_IMODE(record.stat().st_mode) == 0o600 and "PRIVATE KEY" in record.read_text()
+    (membership,) = world.home("node1").rglob("membership.json")
+    assert stat.S_IMODE(membership.stat().st_mode) == 0o600 and "PRIVATE KEY" in membership.read_text()
     assert not files_with(SECRET, *map(world.home, world.nodes))
     del world.env["TOKEN"]
     reboot(world, "node1")
     world.spin("exec", "--", "true")
     job.await_end_unattended()
     assert job.notes("attempt") == [f"1 node0 0 {len(SECRET)}", f"1 node1 1 {len(SECRET)}"]
-    assert not record.exists() and not files_with(SECRET, *map(world.home, world.nodes))
+    assert not membership.exists() and not files_with(SECRET, *map(world.home, world.nodes))
 
 
 @slow
@@ -176,24 +111,6 @@ def test_when_all_nodes_reboot_the_job_waits_for_its_secrets_until_a_controller_
     job.await_end_unattended()
     assert job.notes("attempt") == [f"1 node{rank} {rank} {len(SECRET)}" for rank in range(3)]
     assert job.notes("on_end") == [f"succeeded {len(SECRET)}"]
-
-
-@slow
-def test_with_start_at_boot_nobody_is_needed_and_one_command_removes_it(own_world):
-    world = own_world(2)
-    stand_in(world, "crontab", CRONTAB)
-    own = "0 3 * * * backup\n"
-    (world.home("node0") / "crontab.txt").write_text(own)
-    job = Job(world, *QUICK, start_at_boot=True, then="python -c 'import spin_agent'")  # only sshd's PATH has it
-    world.spin("run", "--all", "--", "true")
-    reboot(world, *world.nodes)
-    for node in world.nodes:
-        run_crontab(world, node)
-    job.await_end_unattended()
-    assert (job.notes("attempt"), job.notes("on_end")) == (["1 node0 0 0", "1 node1 1 0"], ["succeeded 0"])
-
-    assert "node[0-1]" in world.spin("disconnect", "--remove-boot-entry").stderr
-    assert [(world.home(node) / "crontab.txt").read_text() for node in world.nodes] == [own, ""]
 
 
 @slow
@@ -278,38 +195,39 @@ def test_on_end_runs_once_when_all_nodes_return_to_a_job_without_restarts(own_wo
 
 
 @slow
-def test_the_controller_is_the_third_voice_for_one_node_and_one_spare(own_world):
-    world = with_spares(own_world, 1, 1)
-    job = Job(world, *QUICK, on_end=None)
-    waiting = world.start("wait", job.id)
-    world.cluster.cut("node0")
-    wait_until(lambda: job.notes("attempt"), "the spare to take over", timeout=120)
-    assert (waiting.wait(120), job.notes("attempt")) == (0, ["1 node1 0 0"])
-    world.cluster.heal("node0")
-    wait_until(lambda: not world.json("jobs")["unreachable"] and not world.supervisors(), "node0 to hear", timeout=120)
-    assert job.info()["state"] == "succeeded"
+def test_by_default_two_nodes_wait_five_minutes_for_each_other_and_ride_an_outage_out(own_world):
+    world = own_world(2)
+    job = Job(world, *QUICK, lost_after=None)
+    before = [process.pid for process in world.job_processes()]
+    world.cluster.partition([["node0"]])
+    cut = time.time()
+    until = job.await_wait("nodes")["waiting_for"]["until"]
+    assert 290 < datetime.fromisoformat(until).timestamp() - cut < 330
+    world.cluster.rejoin_peers()
+    wait_until(lambda: not job.info()["waiting_for"], "the nodes to hear each other", timeout=120)
+    assert [process.pid for process in world.job_processes()] == before
+    world.spin("stop", job.id)
 
 
 @slow
-def test_a_job_starts_on_a_spare_if_a_node_is_down_and_that_node_becomes_its_spare(own_world):
-    world, gate = (world := with_spares(own_world, 2, 1)), Gate(world)
-    world.cluster.crash("node0")
-    job = Job(world, *QUICK, on_end=None, then=gate.wait)
-    assert [node["name"] for node in job.info()["nodes"]] == ["node2", "node1"]
-    world.cluster.boot("node0")
-    wait_until(lambda: job.info() and world.supervisors("node0"), "node0 to be given the job", timeout=120)
-    wait_until(lambda: list(world.workspace("node0").glob(".spin/jobs/*/job.sh")), "its code", timeout=120)
-    world.cluster.crash("node1")
-    wait_until(lambda: len(job.notes("attempt")) == 2, "the takeover", timeout=120)
+def test_three_attempts_that_die_at_once_of_one_error_end_the_job(ssh_world):
+    script = "import os, time; 1 / int(os.environ['SPIN_NODE_NAME'] != 'node1'); time.sleep(600)"
+    result = ssh_world.spin("run", "--all", "--push", "--restarts", "9", "--", "python3", "-c", script, code=1)
+    assert "3 attempts in a row died of this error" in " ".join(result.stderr.split())
+    assert ssh_world.json("jobs")["jobs"][0]["attempt"] == 2
+
+
+@slow
+def test_the_back_off_starts_afresh_after_a_long_attempt(own_world):
+    world = own_world(2)
+    for node in world.nodes:  # on these hosts, 8 s is long
+        (rules,) = world.home(node).rglob("supervise/restarts.py")
+        rules.write_text(rules.read_text() + "HEALTHY_AFTER = 8.0\n")
+    gate = Gate(world)
+    script = f"case $SPIN_ATTEMPT in 2) echo up; {gate.wait};; 3) sleep 9;; 4) exit;; esac; exit $((SPIN_ATTEMPT + 1))"
+    job = world.detach("--all", "--push", "--restarts", "4", *sh(script))
+    world.await_log(job, "up")
+    assert record(world, "node0", job)["plan"]["delay"] == 2
     gate.open()
-    assert job.notes("attempt") == ["1 node0 1 0", "1 node2 0 0"]
-
-
-@slow
-def test_absent_spares_neither_hold_up_a_start_nor_a_restart(own_world):
-    world = with_spares(own_world, 1, 2)
-    world.cluster.cut("node1")
-    world.cluster.crash("node2")
-    result = world.spin("run", "--push", *QUICK, *sh("exit $((1 - SPIN_ATTEMPT))"))
-    assert all(f"the spare {spare} is left out for now" in result.stderr for spare in ("node1", "node2"))
-    assert "backing off before the next attempt" in result.stderr
+    world.spin("wait", job)
+    assert record(world, "node0", job)["plan"]["delay"] == 1
