@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from spin_agent.jobs import membership
+from spin_agent.jobs import keepalive, membership
 from spin_agent.jobs.folder import JobFolder, all_folders, first_state, is_supervised
 from spin_agent.jobs.supervise import control, watchdog
 from spin_agent.jobs.warm import service as warm
@@ -29,7 +29,10 @@ _admitting = threading.Lock()
 
 def main(node: str, home: str, state: str) -> None:
     """What `start_at_boot` runs."""
-    for recovery in [in_background(watchdog.recover, one) for one in _abandoned(NodePaths(node, home, state))]:
+    node_paths = NodePaths(node, home, state)
+    recoveries = [in_background(watchdog.recover, folder) for folder in _abandoned(node_paths)]
+    keepalive.at_boot(node_paths)
+    for recovery in recoveries:
         recovery.join()
 
 

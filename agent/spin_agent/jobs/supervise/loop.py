@@ -16,6 +16,7 @@ import time
 from typing import Callable, NoReturn
 
 from spin_agent.jobs.folder import first_plan
+from spin_agent.jobs.lease import Lease
 from spin_agent.jobs.run.attempt import Attempt
 from spin_agent.jobs.supervise import claims, watchdog
 from spin_agent.jobs.supervise.consensus import Consensus
@@ -37,6 +38,7 @@ class Loop:
         self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._on_end_wait: WaitingFor | None = None
         self._concluding = False
+        self._lease = Lease.of(member.spec, member.folder.path)
         in_background(self._do_work)  # start now, since the job may later use up the node's threads
 
     # For any thread.
@@ -134,6 +136,8 @@ class Loop:
         consensus.paused = bool(self.attempt and self.attempt.breakpoints.paused())
         if self.attempt:
             self._watch(self.attempt, consensus.part)
+        if self._lease and not (consensus.stop or consensus.verdict) and self._lease.has_lapsed():
+            consensus.request_stop("stopped", self._spec["grace"])
         lacks = readiness.lacks if readiness else None
         consensus.lacks = lacks if lacks in (None, "secrets", "gpus") else "nodes"
         was_halted = consensus.halt
