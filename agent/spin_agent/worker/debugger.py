@@ -15,6 +15,7 @@ from typing import Any, Callable
 from . import hook, identity, link
 
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_WARM_START = "/spin_agent/worker/warm/worker.py"
 
 
 class _Console:
@@ -132,6 +133,13 @@ class Debugger(pdb.Pdb):
         frame = frame or sys._getframe(1)
         self._called_at = _place(frame)  # before Python 3.13, pdb stops only at the next line
         super().set_trace(frame, **options)
+
+    def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
+        """Leave out the frames that started a warm worker."""
+        stack, index = super().get_stack(f, t)
+        warm = [at for at, (frame, _) in enumerate(stack[:index]) if frame.f_code.co_filename.endswith(_WARM_START)]
+        first = max(warm, default=-1) + 1
+        return stack[first:], index - first
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         console = self._console

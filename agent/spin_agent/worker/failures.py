@@ -43,7 +43,7 @@ def _watch_exceptions() -> None:
         previous(kind, error, traceback)
 
     if previous is sys.__excepthook__:  # libraries compare the two, to see whether the user has a hook
-        sys.__excepthook__ = excepthook  # type: ignore[misc]
+        sys.__excepthook__ = excepthook
     sys.excepthook = excepthook
     atexit.register(harmlessly, _report_at_exit)
 

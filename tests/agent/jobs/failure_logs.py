@@ -31,6 +31,15 @@ ASSERTION = "".join(
     "Assertion `srcIndex < srcSelectDimSize` failed.\n"
     for number in range(64)
 )
+BOX = f"""╭──────────────── Traceback (most recent call last) ────────────────╮
+│ {PROJECT}/train.py:31 in main                                  │
+│                                                                   │
+│ ❱  31 │   step(batch)                                             │
+│                                                                   │
+│ {TORCH}/nn/modules/module.py:989 │
+│ in to                                                             │
+╰───────────────────────────────────────────────────────────────────╯
+"""
 KILLED_LOADER = "RuntimeError: DataLoader worker (pid 4711) is killed by signal: "
 
 
@@ -89,6 +98,8 @@ CASES = {
     "illegal-access-abort": aborted(
         ILLEGAL, "SIGABRT: CUDA error: an illegal memory access", "BLOCKING", before=logged(ILLEGAL + NATIVE_FRAMES)
     ),
+    # The same report: another rank's output has cut the line in two.
+    "illegal-access-abort-cut": aborted(f"\n{ILLEGAL}", "SIGABRT: CUDA error: an illegal memory access", "BLOCKING"),
     # https://github.com/deepspeedai/DeepSpeed/issues/4648
     "unknown-error-abort": aborted(
         f"[Rank 5] NCCL watchdog thread terminated with exception: CUDA error: unknown error{CUDA_NOTES}",
@@ -96,8 +107,16 @@ CASES = {
         "suspect its GPU",
         kind="std::runtime_error",
     ),
-    # https://github.com/jade-hpc-gpu/jade-hpc-gpu.github.io/issues/194
+    # https://github.com/zai-org/ChatGLM3/issues/681
     "ecc": raised(f"RuntimeError: CUDA error: uncorrectable ECC error encountered{CUDA_NOTES}", "ECC", "hardware"),
+    # https://github.com/huggingface/accelerate/issues/1192
+    "ecc-in-a-box": Case(
+        f"{BOX}RuntimeError: CUDA error: uncorrectable ECC error encountered{CUDA_NOTES}",
+        1,
+        "uncorrectable ECC error",
+        "hardware",
+        place=("train.py", 31),
+    ),
     # https://github.com/NVIDIA/semantic-segmentation/issues/33
     "ecc-then-abort": Case(
         f"{frames('cuda/memory.py')}RuntimeError: cuda runtime error (39) : uncorrectable ECC error encountered\n"
@@ -132,7 +151,7 @@ CASES = {
         "LOCAL_RANK",
         mark=str,
     ),
-    # https://github.com/OpenHelix-Team/cobra/issues/24
+    # https://github.com/vllm-project/vllm/issues/11560
     "oom": raised(
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total capacity of 79 GiB",
         "Tried to allocate 2.00 GiB",
@@ -182,12 +201,12 @@ CASES = {
         "ncclSystemError",
         "NCCL_DEBUG",
     ),
-    # https://github.com/tatsu-lab/stanford_alpaca/issues/207
+    # https://github.com/NVIDIA/nccl/issues/1698
     "infiniband": aborted(
         "NCCL error: remote process exited or there was a network error, NCCL version 2.14.3\n"
         "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.\n"
-        "Last error:\nNET/IB : Got completion from peer 10.0.0.7<4100> with error 12, opcode 0, len 0, vendor err 129",
-        "from peer 10.0.0.7<4100> with error 12",
+        "Last error:\nNET/IB : Got completion from peer 10.0.0.7<4100> with status=12 opcode=0 len=0 vendor err 129",
+        "from peer 10.0.0.7<4100> with status=12",
         "InfiniBand",
         "lost",
         kind="std::runtime_error",
@@ -216,6 +235,15 @@ CASES = {
         "spinctl ranks",
         "waited",
     ),
+    # https://github.com/om-ai-lab/VLM-R1/issues/257
+    "stuck-watchdog-after-a-dump": Case(
+        logged(GROUP + STUCK)
+        + logged(f"{GROUP * 2}Terminating the process, due to ProcessGroupNCCL watchdog hang.", "F"),
+        -6,
+        "SIGABRT: Terminating the process",
+        "spinctl ranks",
+        "waited",
+    ),
     # https://github.com/NVIDIA-NeMo/Speech/issues/14399
     "store-wait": raised(
         f"torch.distributed.DistBackendError: {NO_ID}wait timeout after 600000ms, keys: /default_pg/0{NATIVE_FRAMES}",
@@ -227,7 +255,7 @@ CASES = {
     "store-socket-timeout": raised(
         f"RuntimeError: {NO_ID}Socket Timeout", "Socket Timeout", "longer", "waited", mark=str
     ),
-    # https://github.com/pytorch/pytorch/pull/153586
+    # https://github.com/verl-project/verl/issues/1611
     "store-closed": raised(
         f"torch.distributed.DistBackendError: {NO_ID}failed to recv, got 0 bytes{NATIVE_FRAMES}", "0 bytes", "", "lost"
     ),
@@ -269,6 +297,15 @@ CASES = {
         "Bus error",
         "--shm-size",
         library="utils/data/_utils/signal_handling.py",
+    ),
+    # The same report: a second traceback follows, as the process exits.
+    "loader-bus-error-then-atexit": raised(
+        f"{KILLED_LOADER}Bus error. It is possible that dataloader's workers are out of shared memory.\n"
+        f"Exception ignored in atexit callback: <function _clean_up_worker>\n{frames('utils/data/dataloader.py')}"
+        f"{KILLED_LOADER}Terminated.",
+        "Bus error",
+        "--shm-size",
+        mark=str,
     ),
     # https://github.com/pytorch/pytorch/issues/8976
     "loader-killed": raised(

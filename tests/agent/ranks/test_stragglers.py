@@ -99,6 +99,12 @@ def test_a_slow_gpu_shows_in_nccls_timings_though_its_python_is_on_time():
     assert job.judge().finding.message.startswith("rank 1 arrives 25 ms after")
 
 
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_without_those_timings_it_says_what_it_cannot_see(backend):
+    notes = Job(backend=backend).train(20).judge().notes
+    assert any("TORCH_NCCL_ENABLE_TIMING" in note for note in notes) == (backend == "nccl")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_jitter_and_work_on_rank_0_now_and_then_are_not_slowness(seed):
     chance, job = random.Random(seed), Job(8)

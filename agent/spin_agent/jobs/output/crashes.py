@@ -11,7 +11,7 @@ from spin_agent.jobs.output import tracebacks
 
 # The group holds the explanation. Of those that match, the first pattern explains best.
 _EXPLANATIONS = (
-    r"what\(\): +(.+)",
+    r"what\(\): +(\S.*)",
     r"thread terminated with exception: (.+)",
     r"\[F[\d :.]{0,40}\w+\.c\w*:\d+\] (.+)",
     r"(Watchdog caught collective operation timeout.*)",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 _FRAME = r'[ |]* File "(.{1,4096}?)", line (\d{1,9})'
 _HEADING = r"(Original )?Traceback \(most recent call last\)"
 _CHAINING = ("During handling of the above exception", "The above exception was the direct cause")
+_HARMLESS = "Exception ignored in"  # a destructor or an atexit callback raised it, which ends no process
 _LIBRARY = r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|/spin_agent/worker/|/bin/[\w-]+$|^<"
 _NATIVE_FRAME = r"frame #\d|#\d+ |Exception raised from |C\+\+ CapturedTraceback"
 
@@ -33,15 +34,33 @@ def is_native_frame(line: str) -> bool:
 
 
 def split(lines: Sequence[str]) -> list[list[str]]:
-    """Cut output before each traceback that continues no other. What precedes the first is left out."""
+    """Cut output before each traceback that continues no other. Leave out what precedes the first, and ignored ones."""
     found: list[list[str]] = []
+    lines = list(_unboxed(lines))
+    current: list[str] | None = None
     for before, line in zip(["", *lines], lines):
-        continues = before.startswith(_CHAINING)
-        if (line.startswith("Traceback (most") and not continues) or (not found and line.startswith('  File "')):
-            found.append([])
-        if found:
-            found[-1].append(line)
+        is_first = line.startswith("Traceback (most") and not before.startswith((*_CHAINING, _HARMLESS))
+        if line.startswith(_HARMLESS):
+            current = []
+        elif is_first or (current is None and line.startswith('  File "')):
+            found.append(current := [])
+        if current is not None:
+            current.append(line)
     return found
+
+
+def _unboxed(lines: Sequence[str]) -> Iterator[str]:
+    """Rewrite the tracebacks that `rich` draws as Python's own."""
+    is_inside = False
+    for line in lines:
+        if line.startswith("╭") and "Traceback (most" in line:
+            is_inside = True
+            yield "Traceback (most recent call last):"
+        elif not (is_inside and line.startswith(("│", "╰"))):
+            is_inside = False
+            yield line
+        elif frame := re.match(r"│ (\S{1,4096}):(\d{1,9}) (in \S+)?", line):
+            yield f'  File "{frame[1]}", line {frame[2]}' + (f", {frame[3]}" if frame[3] else "")
 
 
 def chain(lines: Sequence[str]) -> list[Raised]:

@@ -12,6 +12,7 @@ _NO_RECORDER = (
     "torch's Flight Recorder cannot be read on {}, so this falls back to stacks, and cannot find a slow rank. "
     "It needs a recent torch, and TORCH_FR_BUFFER_SIZE above 0"
 )
+_UNTIMED = "a rank whose GPU alone is slow shows only in a job that is run with `-e TORCH_NCCL_ENABLE_TIMING=1`"
 _NO_GROUP = "no rank has a torch.distributed process group, so there are only stacks to show"
 
 
@@ -43,4 +44,14 @@ def judge(evidence: Iterable[RankEvidence], clocks: Mapping[str, Clock], has_fai
         slow = stragglers.find(ranks, clocks)
     if note and not slow.finding:
         notes.append(note)
+    elif slow.waits and not slow.finding and any(map(_runs_ahead_of_its_gpu, ranks.values())):
+        notes.append(_UNTIMED)
     return Judgement(finding or slow.finding, notes, slow.waits, slow.is_suspected)
+
+
+def _runs_ahead_of_its_gpu(one: RankEvidence) -> bool:
+    """Without timings, NCCL's recorder says only when Python queued each collective."""
+    timeline = one["timeline"]
+    return bool(
+        timeline and not timeline["is_timed"] and any(name.startswith("nccl/") for name, _, _ in timeline["groups"])
+    )

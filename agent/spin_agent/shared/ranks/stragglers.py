@@ -56,8 +56,8 @@ class _Arrivals:
         # For each rank, how long it waited for the last member in each step. Sorted.
         self.waits: dict[_Combine, dict[int, list[float]]] = {max: {}, sum: {}}
         for rank, steps in self._steps.items():
-            last, offset = self._tables(self._last, rank), offsets[rank]
-            if waited := [[last[index][number] + offset - time for index, number, time in step] for step in steps]:
+            lasts, offset = self._tables(self._last, rank), offsets[rank]
+            if waited := [[lasts[index][number] + offset - time for index, number, time in step] for step in steps]:
                 for combine, waits in self.waits.items():
                     waits[rank] = sorted(map(combine, waited))
 
