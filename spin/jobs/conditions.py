@@ -9,15 +9,12 @@ import datetime
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from spin.config import fold_names
 from spin.reporter import human_size, human_time
 from spin_agent.shared import saves
 from spin_agent.shared.jobs import Report
-
-if TYPE_CHECKING:
-    from spin_agent.shared.ranks.evidence import Kind
+from spin_agent.shared.ranks.evidence import Kind
 
 _WAITING = {
     "nodes": "waiting for {nodes}",

@@ -37,7 +37,7 @@ def test_a_secret_reaches_the_job_and_nothing_else(world):
     assert f"[node0] length {len(SECRET)}" in ended.stdout and "ValueError: ***" in ended.stderr
     assert SECRET not in started.stderr + ended.stdout + ended.stderr + world.spin("jobs", job, "--json").stdout
     homes = {world.home(node) for node in world.nodes} | {world.cluster.home("controller")}
-    stored = [path for home in homes for path in home.rglob("*") if path.is_file() and not path.is_symlink()]
+    stored = [path for home in homes for path in home.rglob("*") if not path.is_symlink() and path.is_file()]
     assert stored and not [path for path in stored if SECRET.encode() in path.read_bytes()]
 
 

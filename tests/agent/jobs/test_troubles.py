@@ -103,7 +103,7 @@ def test_a_job_whose_folder_is_deleted_can_be_followed_and_stopped(local_world):
 
 
 def test_with_nowhere_to_write_a_dead_job_still_ends(tmp_path, monkeypatch):
-    spec = {"members": ["a"], "size": 1, "master_port": 1, "grace": 0}
+    spec = {"members": ["a"], "size": 1, "master_port": 1, "grace": 0, "lost_after": 12}
     record = JobFolder(str(tmp_path / "job"))
     record.create(spec)
     record.save(folder.first_state(spec, "a", "", "marker", str(tmp_path / "socket")) | {"supervisor": ("", 0, None)})
@@ -234,7 +234,7 @@ def test_a_bug_in_reporting_changes_no_exit_code_and_is_told_once(faulty_world):
 
 
 def test_a_supervisor_that_cannot_go_on_says_why_and_leaves_no_process(faulty_world):
-    world = faulty_world({"jobs/run/attempt.py": "Attempt.wait"})
+    world = faulty_world({"jobs/run/attempt.py": "Attempt.watch_memory"})
     info = world.json("wait", world.detach(*sh(SLEEP)), code=125)
     assert info["cause"]["message"].startswith("its supervisor failed: internal error: ZeroDivisionError")
 
