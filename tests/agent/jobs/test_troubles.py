@@ -210,7 +210,7 @@ def faulty_world(own_world):
         for module, function in functions.items():
             for path in world.cluster.root.rglob(f"spin_agent/{module}"):
                 with path.open("a") as file:
-                    file.write(f"\n{function} = lambda *arguments: 1 / 0\n")
+                    file.write(f"\n{function} = lambda *arguments, **options: 1 / 0\n")
                 shutil.rmtree(path.with_name("__pycache__"), ignore_errors=True)
         return world
 
