@@ -33,16 +33,25 @@ def _watch(context: Context, job: str, nodes: Sequence[Node], closed: threading.
 
         pause = LASTED / 4
         with contextlib.suppress(SpinError):  # the follower is told of lost nodes already
-            found = examine_nodes(context, job, nodes[:1], "known")
-            still = max((rank.still for rank in found.ranks if rank.state != "exited"), default=0.0)
-            if found.quiet is None or still >= LASTED:  # the first node may have finished, or been replaced
-                found = examine_nodes(context, job, nodes, "known")
-                still = max((rank.still for rank in found.ranks if rank.is_waiting), default=0.0)
-            if still < LASTED:
+            if (still := _standstill(context, job, nodes)) < LASTED:
                 pause, is_told = max(LASTED - still, _SHORTEST_PAUSE), False
-            elif found.finding and found.quiet is not None and not is_told:
+            elif not is_told:
                 finding = examine_nodes(context, job, nodes, "entries").finding
                 if finding and finding.kind != "slow" and not closed.is_set():
                     is_told = True
                     more = f"`spinctl ranks {context.config.name} {job}` shows every rank"
                     context.reporter.warn(f"job {job} hangs: {finding.message}. {more}")
+
+
+def _standstill(context: Context, job: str, nodes: Sequence[Node]) -> float:
+    """For how long ranks have waited. The first node's word is enough, unless it has finished or been lost."""
+    from spin.jobs.ranks import examine_nodes
+
+    with contextlib.suppress(SpinError):
+        first = examine_nodes(context, job, nodes[:1], "known")
+        still = max((rank.still for rank in first.ranks if rank.state != "exited"), default=0.0)
+        if first.quiet is not None and still < LASTED:
+            return still
+    found = examine_nodes(context, job, nodes, "known")
+    is_running = found.quiet is not None
+    return max((rank.still for rank in found.ranks if rank.is_waiting and is_running), default=0.0)

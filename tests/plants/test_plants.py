@@ -8,6 +8,7 @@ import pytest
 
 from spin.jobs import hang_watch
 from tests.cluster import wait_until
+from tests.jobs.test_causes import TORCHRUNS
 from tests.plants import trials
 from tests.plants.trials import Plan
 
@@ -38,9 +39,9 @@ def bench():
 def start(bench):
     jobs = []
 
-    def run(script, **settings):
+    def run(script, torchrun=bench.torchrun, **settings):
         bench.world.write({"script.py": START + script})
-        command = [*bench.torchrun, "--nproc-per-node=2", "script.py"]
+        command = [*torchrun, "--nproc-per-node=2", "script.py"]
         jobs.append(bench.nodes.run(command, nodes="all", push=True, grace=1, **settings))
         return jobs[-1]
 
@@ -101,6 +102,16 @@ def test_without_torchs_private_functions_it_falls_back_to_stacks(start):
     job = start("del torch._C._distributed_c10d._dump_fr_trace\n" + HANG, hang_timeout=3)
     assert job.wait(90).cause.worker == 2
     assert "falls back to stacks" in job.ranks().notes[0]
+
+
+@pytest.mark.parametrize("torchrun", TORCHRUNS)
+@pytest.mark.parametrize(("plant", "kind"), [("time.sleep(600)", "hang"), ("dist.barrier()", "mismatch")])
+def test_each_torch_names_the_rank_as_it_runs_and_after_its_timeout(start, torchrun, plant, kind):
+    job = start(f"join(20); train(9)\nif rank == 2: {plant}\ntrain(1)", [torchrun])
+    finding = finding_of(job)
+    assert (finding.kind, finding.ranks) == (kind, [2]) and f"script.py:{FIRST_LINE + 1}" in finding.message
+    cause = job.wait(90).cause
+    assert (cause.worker, cause.line) == (2, FIRST_LINE + 1), cause
 
 
 def test_a_rank_that_never_joins_is_blamed_for_the_timeout(start):
