@@ -9,7 +9,6 @@ import os
 import sys
 
 from . import hook
-from .imports import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,10 +28,9 @@ def watch(pdb: Any) -> None:
         debugger.set_trace(sys._getframe(1), **options)
 
     pdb.set_trace = set_trace
-    when_imported("torch.distributed", _watch_torch)
 
 
-def _watch_torch(distributed: Any) -> None:
+def watch_torch(distributed: Any) -> None:
     """torch.distributed.breakpoint makes a debugger of its own, which reads /dev/stdin."""
     name = "_make_distributed_pdb" if hasattr(distributed, "_make_distributed_pdb") else "_DistributedPdb"
     make = getattr(distributed, name)

@@ -81,6 +81,7 @@ def start() -> None:
     os.register_at_fork(after_in_child=lambda: harmlessly(_forget))
     when_imported(C10D, _watch_groups)
     when_imported("pdb", lambda module: load("breakpoints").watch(module))  # in a rank's helpers too
+    when_imported("torch.distributed", lambda module: load("breakpoints").watch_torch(module))
     _register(identity.at_start(os.environ, identity.own_arguments(), _above), has_group=False)
 
 

@@ -92,7 +92,7 @@ class Forked:
     def __init__(self, argv, env, main):
         import psutil
 
-        self.pid, self._code = os.fork(), None
+        self.pid, self.returncode = os.fork(), None
         if self.pid == 0:
             self._start_afresh(argv, env)
             os._exit(self._run(main))
@@ -100,9 +100,9 @@ class Forked:
         self.terminate, self.kill, self.children = process.terminate, process.kill, process.children
 
     def poll(self):
-        if self._code is None and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self._code = os.waitstatus_to_exitcode(found[1])
-        return self._code
+        if self.returncode is None and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(found[1])
+        return self.returncode
 
     def wait(self, timeout=None):
         import subprocess
@@ -113,7 +113,7 @@ class Forked:
             if timeout is not None and time.monotonic() > began + timeout:
                 raise subprocess.TimeoutExpired("a worker", timeout)
             time.sleep(0.02)
-        return self._code
+        return self.returncode
 
     @staticmethod
     def _start_afresh(argv, env):
@@ -142,7 +142,8 @@ class Forked:
         try:
             main()
             return 0
-        except BaseException:
+        except BaseException as error:
+            sys.last_value = error  # as the interpreter does
             sys.excepthook(*sys.exc_info())
             return 1
         finally:
