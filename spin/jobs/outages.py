@@ -196,6 +196,6 @@ def remove_boot_entries(context: Context) -> None:
         context.reporter.warn("`start_at_boot` is still set, so the next job with restarts or on_end adds it again")
 
 
-def _precedence(verdict: Verdict) -> tuple[int, bool, int, bool]:
-    """As in `verdict.best`; and of two copies of one verdict, the one that names its nodes."""
-    return verdict["attempt"], verdict["state"] == "succeeded", verdict["witnesses"], bool(verdict["nodes"])
+def _precedence(verdict: Verdict) -> tuple[bool, int, int, bool]:
+    """A success counts most, then the latest attempt. Of two copies of a verdict, the one that names its nodes."""
+    return verdict["state"] == "succeeded", verdict["attempt"], verdict["witnesses"], bool(verdict["nodes"])

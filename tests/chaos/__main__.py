@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from statistics import median
 
 from tests.chaos import campaign, endurance, trial
 from tests.chaos.faults import FAULTS
@@ -35,6 +36,8 @@ def main():
     results = campaign.run(scenarios, arguments.parallel, lambda result: sys.stderr.write(f"{result}\n"))
     print("Jobs with restarts and checkpoints, which must go on")
     print(table([one for one in results if one.restarts], OUTAGES, endurance.TARGETS, "longest to a safe save"))
+    if takeovers := [one.takeover for one in results if one.takeover]:
+        print(f"{len(takeovers)} takeovers: median {median(takeovers):.1f} s, longest {max(takeovers):.1f} s")
     print("\nJobs without restarts, which must end and say why")
     print(table([one for one in results if not one.restarts], FAULTS, trial.TARGETS, "longest to end"))
     print(f"\nseed {arguments.seed}, {time.monotonic() - began:.0f} s")

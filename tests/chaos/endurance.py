@@ -63,11 +63,11 @@ class Endurance:
         """Yield each round's result. After a miss the job may be in no state for more."""
         try:
             for number, round_ in enumerate(self._scenario.rounds):
-                misses, seconds, victims = {}, float("nan"), []
+                misses, victims, seconds, takeover = {}, [], None, None
                 try:
                     if number == 0:
                         self._start()
-                    seconds = self._play(round_, victims, misses)
+                    seconds, takeover = self._play(round_, victims, misses)
                     if number == len(self._scenario.rounds) - 1:
                         self._finish(misses)
                 except (TimeoutError, AssertionError) as error:
@@ -76,7 +76,7 @@ class Endurance:
                 job = f"{scenario.ranks}+{scenario.spares} nodes, {'attached' if scenario.attached else 'detached'}"
                 job += f", {sum(one.event == 'warm' for one in self._entries)} warm starts" * scenario.warm
                 label = f"{scenario.number}.{number} on {', '.join(victims)} for {round_.downtime:g} s ({job})"
-                yield Result(label, round_.faults, True, misses, seconds)
+                yield Result(label, round_.faults, True, misses, seconds, takeover)
                 if misses:
                     break
         finally:
@@ -100,13 +100,13 @@ class Endurance:
         await_(lambda: self._is_healthy(0), "the job's first safe save", _TIMEOUT)
 
     def _play(self, round_, victims, misses):
-        """Return the seconds from the mending until the job had a new safe save."""
+        """Return the seconds from the mending until the job had a new safe save, and those that a takeover took."""
         chance, outages = random.Random(round_.seed), [OUTAGES[name] for name in round_.faults]
         attempt, ranks = self._attempt(), self._ranks()
         spares = [node for node in self.world.nodes if node not in ranks]
         struck = []
         time.sleep(chance.uniform(0, self._scenario.save_every / 10))
-        safe = self._safe_step()
+        safe, began, takeover = self._safe_step(), time.time(), None
         for outage in outages:
             among = {"rank": [chance.choice(ranks)], "spare": spares, "all": self.world.nodes}[outage.target]
             for node in among:
@@ -116,6 +116,7 @@ class Endurance:
             time.sleep(chance.uniform(0, 1))
         if any(outage.needs_takeover for outage in outages):
             await_(lambda: self._attempt() > attempt and self._ranks(), "a spare to take over", _TIMEOUT)
+            takeover = self._spans[self._attempt()][0] - began
         elif any(outage.mend for outage in outages):
             time.sleep(round_.downtime)
         for outage, node in struck:
@@ -128,7 +129,7 @@ class Endurance:
         self._check(attempt, safe, misses)
         if self._attempt() > attempt and all(outage.is_harmless(self._scenario) for outage in outages):
             misses["needless restart"] = self._describe()
-        return time.time() - mended
+        return time.time() - mended, takeover
 
     def _check(self, attempt, safe, misses):
         """Look at the attempts after this one. `safe` is the step that was reported safe before they began."""

@@ -12,10 +12,13 @@ class Result(NamedTuple):
     restarts: bool  # whether the job was to go on
     misses: dict[str, str]  # by target
     seconds: float | None  # until the job had ended, or had gone on
+    takeover: float | None = None  # seconds from the fault until the command ran on a spare
 
     def __str__(self):
         missed = "; ".join(f"MISSED {target}: {why}" for target, why in self.misses.items())
-        return f"{' and '.join(self.faults)}, {self.label}: {missed or 'ok'}"
+        times = [(self.seconds, "in"), (self.takeover, "takeover in")]
+        took = ", ".join(f"{words} {seconds:.1f} s" for seconds, words in times if seconds)
+        return f"{' and '.join(self.faults)}, {self.label}: {missed or f'ok {took}'}"
 
 
 def table(results, faults, targets, timed):

@@ -17,7 +17,8 @@ class Job:
         self._notes.touch()
         self._notes.chmod(0o666)  # for a login that is not root
         on_end = f'echo "on_end $SPIN_JOB_STATE ${{#TOKEN}}" >> {self._notes}'
-        world.configure(**{"lost_after": "4s", "on_end": on_end, **settings})
+        settings = {"lost_after": "4s", "on_end": on_end, **settings}
+        world.configure(**{key: value for key, value in settings.items() if value is not None})
         note = f'echo "attempt $SPIN_ATTEMPT $SPIN_NODE_NAME $SPIN_NODE_RANK ${{#TOKEN}}" >> {self._notes}'
         world.write({"job.sh": f"[ $SPIN_ATTEMPT = 0 ] && {{ {SLEEP}; }}\n{note}\n{then}\n"})
         self.id = start(world, "--push", *options, "--", "sh", "job.sh")

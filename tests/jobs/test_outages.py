@@ -222,7 +222,7 @@ def test_the_back_off_starts_afresh_after_a_long_attempt(own_world):
     world = own_world(2)
     for node in world.nodes:  # on these hosts, 8 s is long
         (rules,) = world.home(node).rglob("supervise/restarts.py")
-        rules.write_text(rules.read_text() + "HEALTHY_AFTER = 8.0\n")
+        rules.write_text(rules.read_text().replace("= 600.0", "= 008.0"))  # a copy of another size would be replaced
     gate = Gate(world)
     script = f"case $SPIN_ATTEMPT in 2) echo up; {gate.wait};; 3) sleep 9;; 4) exit;; esac; exit $((SPIN_ATTEMPT + 1))"
     job = world.detach("--all", "--push", "--restarts", "4", *sh(script))
@@ -231,3 +231,16 @@ def test_the_back_off_starts_afresh_after_a_long_attempt(own_world):
     gate.open()
     world.spin("wait", job)
     assert record(world, "node0", job)["plan"]["delay"] == 1
+
+
+@slow
+def test_on_end_still_runs_if_its_node_reboots_while_it_waits_for_its_secrets(own_world):
+    world = own_world(1)
+    world.env["TOKEN"] = SECRET
+    job = Job(world, "--secret", "TOKEN")
+    del world.env["TOKEN"]
+    reboot(world, "node0")
+    wait_until(lambda: job.await_wait("secrets")["waiting_for"]["until"], "on_end to wait")
+    reboot(world, "node0")
+    world.spin("wait", job.id, env={"TOKEN": SECRET}, code=125)
+    assert job.notes("on_end") == [f"failed {len(SECRET)}"]

@@ -1,17 +1,20 @@
 """`start_at_boot`: with a real cron on real SSH hosts, and with stand-ins for systemd."""
 
 import shutil
+import time
 
 import pytest
 
 from spin_agent.jobs import boot
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.paths import NodePaths
+from tests.cluster import wait_until
 from tests.cluster.base import SYSTEM_PATH
 from tests.conftest import require
 from tests.jobs.lasting import QUICK, Job, reboot
 
-USER, OWN_LINE = "ada", "0 3 1 1 * true\n"
+USER, OWN_LINE = "ada", "0 3 1 1 * true # a page\fbreak\n"
+DENIED = "echo You are not allowed to use this program >&2; exit 1"
 
 
 def start_cron(world, node):
@@ -33,17 +36,24 @@ def test_with_start_at_boot_nobody_is_needed_and_one_command_removes_it(own_worl
 
     require(not shutil.which("cron", path=SYSTEM_PATH) and "this test needs cron")
     world = own_world(2, user=USER)
+    world.configure(start_at_boot=True)
+    assert "neither cron nor systemd runs" in " ".join(world.spin("run", "--push", *QUICK, "--", "true").stderr.split())
     for node in world.nodes:
         start_cron(world, node)
     world.cluster.run_on("node0", f"printf '{OWN_LINE}' | crontab -u {USER} -")
-    world.configure(start_at_boot=True)
     world.spin("run", "--all", "--push", *QUICK, "--", "true")
     job = Job(world, *QUICK, then="command -v torchrun")  # only sshd's PATH has it
     assert [crontab.count("@reboot") for crontab in crontabs()] == [1, 1]
 
     reboot(world, *world.nodes)
+    address = f"{world.cluster.address('node0')}/16 dev eth0"
+    world.cluster.run_on("node0", f"ip address del {address}")  # cron does not wait for the network
     for node in world.nodes:
         start_cron(world, node)
+    wait_until(lambda: world.supervisors("node1"), "node1 to come back")
+    time.sleep(2)
+    assert not world.supervisors("node0")
+    world.cluster.run_on("node0", f"ip address add {address}")
     job.await_end_unattended()
     assert (job.notes("attempt"), job.notes("on_end")) == (["1 node0 0 0", "1 node1 1 0"], ["succeeded 0"])
 
@@ -56,6 +66,8 @@ class Host:
 
     def __init__(self, folder, monkeypatch):
         monkeypatch.setattr(boot, "runtime_dir", lambda: str(folder))
+        monkeypatch.setattr(boot, "_SYSTEMD_RUNS", str(folder))
+        monkeypatch.setattr(boot, "_may_cron_run", lambda: True)
         self.paths = NodePaths("node0", str(folder), str(folder / "state"))
         self.env = {"PATH": str(folder), "XDG_CONFIG_HOME": str(folder / "config")}
         self._folder = folder
@@ -77,7 +89,10 @@ def host(tmp_path, monkeypatch):
     return Host(tmp_path, monkeypatch)
 
 
-def test_without_cron_a_systemd_unit_is_enabled_and_removed(host):
+@pytest.mark.parametrize("cron", ["absent", "denied"])
+def test_without_cron_a_systemd_unit_is_enabled_and_removed(host, cron):
+    if cron == "denied":
+        host.give("crontab", DENIED)
     host.give("systemctl", "")
     host.give("loginctl", "echo Linger=yes")
     boot.install(host.paths, host.env)
@@ -87,7 +102,6 @@ def test_without_cron_a_systemd_unit_is_enabled_and_removed(host):
     assert [call for call in host.calls() if "systemctl" in call] == [
         f"systemctl --user {verb} {unit.name}" for verb in ("enable", "disable")
     ]
-    assert not boot.remove(host.paths, host.env)
 
 
 def test_a_unit_that_would_wait_for_a_login_is_reported(host):
@@ -98,7 +112,7 @@ def test_a_unit_that_would_wait_for_a_login_is_reported(host):
 
 
 def test_a_crontab_that_cannot_be_read_is_not_overwritten(host):
-    host.give("crontab", "echo You are not allowed to use this program >&2; exit 1")
+    host.give("crontab", DENIED)
     with pytest.raises(AgentError, match="not allowed"):
         boot.install(host.paths, host.env)
     assert host.calls() == ["crontab -l"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import os
 import shlex
@@ -24,6 +25,7 @@ from spin_agent.system.capture import last_lines
 # What sshd gave the agent and cron would not. The job's other variables come from the login shell, as ever.
 _INHERITED = ("PATH", "SHELL", "TMPDIR", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 _TIMEOUT = 20.0
+_SYSTEMD_RUNS = "/run/systemd/system"  # as in sd_booted(3)
 _UNIT = """\
 [Unit]
 Description=Bring Spin's jobs back after a reboot
@@ -44,14 +46,12 @@ def install(node_paths: NodePaths, env: Mapping[str, str]) -> None:
     """`env` is the user's login environment."""
     _write_script(node_paths)
     with _alone():
-        if _has("crontab", env):
-            lines = _read_crontab(env)
-            if _cron_line(node_paths) not in lines:
-                _write_crontab([*lines, _cron_line(node_paths)], env)
-        elif _has("systemctl", env):
+        try:
+            _install_in_crontab(node_paths, env)
+        except AgentError:
+            if not (_has("systemctl", env) and os.path.isdir(_SYSTEMD_RUNS)):
+                raise
             _install_unit(node_paths, env)
-        else:
-            raise AgentError("it has neither crontab nor systemctl", "Install cron there.")
 
 
 def refresh(node_paths: NodePaths) -> None:
@@ -63,15 +63,15 @@ def refresh(node_paths: NodePaths) -> None:
 def remove(node_paths: NodePaths, env: Mapping[str, str]) -> bool:
     """Return whether there was an entry."""
     with _alone():
-        lines = _read_crontab(env) if _has("crontab", env) else []
-        kept = [line for line in lines if line != _cron_line(node_paths)]
-        if kept != lines:
-            _write_crontab(kept, env)
         unit = _unit_path(node_paths, env)
         had_unit = os.path.exists(unit)
         if had_unit:
             _run(["systemctl", "--user", "disable", os.path.basename(unit)], env)
             os.unlink(unit)
+        lines = _read_crontab(env) if _has("crontab", env) and not had_unit else []
+        kept = [line for line in lines if line != _cron_line(node_paths)]
+        if kept != lines:
+            _write_crontab(kept, env)
     records.remove(_script(node_paths))
     return had_unit or kept != lines
 
@@ -95,6 +95,23 @@ def _alone() -> Iterator[None]:
         yield
 
 
+def _install_in_crontab(node_paths: NodePaths, env: Mapping[str, str]) -> None:
+    if not (_has("crontab", env) and _may_cron_run()):
+        raise AgentError("neither cron nor systemd runs there", "Install cron, and have it started at boot.")
+    lines = _read_crontab(env)
+    if _cron_line(node_paths) not in lines:
+        _write_crontab([*lines, _cron_line(node_paths)], env)
+
+
+def _may_cron_run() -> bool:
+    """A container often has `crontab` and no daemon. Where other users' processes are hidden, assume that it runs."""
+    for path in glob.iglob("/proc/[0-9]*/comm"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if b"cron" in file.read():
+                return True
+    return not os.path.exists("/proc/1/comm")
+
+
 def _cron_line(node_paths: NodePaths) -> str:
     command = f"/bin/sh {shlex.quote(_script(node_paths))}"
     if "\n" in command or "%" in command:  # cron takes either for the command's end
@@ -105,11 +122,13 @@ def _cron_line(node_paths: NodePaths) -> str:
 def _read_crontab(env: Mapping[str, str]) -> list[str]:
     """Any failure but an absent crontab raises, since writing one then would erase the user's own lines."""
     try:
-        return _run(["crontab", "-l"], env).splitlines()
+        text = _run(["crontab", "-l"], env)
     except AgentError as error:
         if "no crontab for" in error.cause or "No such file" in error.cause:  # the second is BusyBox's wording
             return []
         raise
+    lines = text.split("\n")  # `splitlines` would also break a line at a form feed, say
+    return lines if lines[-1] else lines[:-1]
 
 
 def _write_crontab(lines: list[str], env: Mapping[str, str]) -> None:

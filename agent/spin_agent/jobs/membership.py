@@ -1,7 +1,8 @@
-"""What a member needs to come back to a job. It is on disk until the job is over there, and holds no secret.
+"""What a member needs to come back to a job. It is on disk until the job is over there, and holds no `secrets:`.
 
-membership.json   the peer credentials, and where the members are
+membership.json   the set's key, and where the members are
 stop.json         a request to stop, which a supervisor that comes back must still obey
+on_end.json       there once on_end has begun here, so that a supervisor that comes back does not run it again
 """
 
 from __future__ import annotations
@@ -77,7 +78,16 @@ def noted_stop(folder: str) -> Stop | None:
     return (record["reason"], record["grace"]) if record else None
 
 
+def note_on_end(folder: str) -> None:
+    with contextlib.suppress(OSError):  # with a full disk, running it twice is better than never
+        records.write_record(f"{folder}/on_end.json", {})
+
+
+def began_on_end(folder: str) -> bool:
+    return os.path.exists(f"{folder}/on_end.json")
+
+
 def remove(folder: str) -> None:
-    for name in ("membership", "stop"):
+    for name in ("membership", "stop", "on_end"):
         with contextlib.suppress(OSError):
             os.unlink(f"{folder}/{name}.json")

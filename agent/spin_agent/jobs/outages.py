@@ -18,8 +18,10 @@ from spin_agent.shared.operations import outages
 from spin_agent.shared.operations.outages import Admitted, Advice, Advised, Invitation
 from spin_agent.shared.paths import NodePaths, is_listening
 from spin_agent.shared.rpc import Handlers, in_background
+from spin_agent.system import network
 from spin_agent.system.login import LoginEnvironment
 
+_ADDRESS_TIMEOUT = 120.0  # seconds after a boot for which a node expects the address that it had
 _RETURN_TIMEOUT = 10.0  # for a supervisor that is being started
 _EFFECT_TIMEOUT = 3.0  # for advice to show in the record
 _STILL_THERE = 20.0  # a session that ends this soon after its last advice was closed, and did not time out
@@ -30,10 +32,28 @@ _admitting = threading.Lock()
 def main(node: str, home: str, state: str) -> None:
     """What `start_at_boot` runs."""
     node_paths = NodePaths(node, home, state)
-    recoveries = [in_background(watchdog.recover, folder) for folder in _abandoned(node_paths)]
+    recoveries = [in_background(_recover_when_connected, folder) for folder in _abandoned(node_paths)]
     keepalive.at_boot(node_paths)
     for recovery in recoveries:
         recovery.join()
+
+
+def _recover_when_connected(folder: JobFolder) -> None:
+    """cron does not wait for the network, and a supervisor tells its peers the addresses that it finds at its start."""
+    own = membership.read(folder.path)
+    patient_until = time.monotonic() + _ADDRESS_TIMEOUT
+    while own and _is_abandoned(folder) and not _is_connected(own, may_have_moved=time.monotonic() > patient_until):
+        time.sleep(1)
+    watchdog.recover(folder)
+
+
+def _is_connected(own: membership.Membership, may_have_moved: bool) -> bool:
+    me, known = own["params"]["name"], own["contacts"].get(own["params"]["name"])
+    if not known or own["params"]["address"]:  # it has no peers, or they know it by a fixed address
+        return True
+    if may_have_moved:
+        return any(network.source_towards(address) for address in own["master_addresses"].values())
+    return own["master_addresses"].get(me, known["addresses"][0]) in network.interfaces()
 
 
 def bring_back(node_paths: NodePaths) -> None:

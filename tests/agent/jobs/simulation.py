@@ -113,7 +113,7 @@ class Simulation:
         memory = json.loads(self._disks.get(name, "null"))
         is_known = not wiped and before.plan["attempt"] == (memory["plan"]["attempt"] if memory else 0)
         result = (is_known and before.part.outcome) or verdict.lost("the node restarted")
-        self._supervise(name, Revival(next(self._order), memory, result, self.now, wiped))
+        self._supervise(name, Revival(next(self._order), memory, result, self.now, wiped, began_on_end=True))
 
     def freeze(self, name, duration):
         """It does not run, and what it is sent meanwhile is lost."""

@@ -265,6 +265,53 @@ def test_a_sole_rank_that_was_replaced_while_it_ran_gives_way():
     assert job.live["n0"].plan == job.live["n1"].plan
 
 
+def test_a_sole_rank_that_returns_does_not_repeat_a_job_that_its_spare_has_finished():
+    job = job_of(1, 1)
+    job.attach()
+    job.at(5, job.reboot, "n0", 300)
+    job.at(200, job.detach)
+    assert waits(job.run(1000), "n0") == ("nodes", ["n1"], None)
+    job.attach()
+    assert (result(job, 1100), job.live, [run.node for run in job.runs]) == (("succeeded", 1), {}, ["n0", "n1"])
+
+
+@pytest.mark.parametrize(("spare_lost_at", "controller_at"), [(5, None), (30, 100)])
+def test_a_sole_rank_that_returns_goes_on_without_a_spare_that_is_known_to_be_away(spare_lost_at, controller_at):
+    job = job_of(1, 1)
+    job.at(spare_lost_at, job.crash, "n1")
+    job.at(30, job.reboot, "n0", 10)
+    if controller_at:
+        job.at(controller_at, job.attach)
+    assert result(job) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize("on_end", [None, "true"])
+def test_a_sole_rank_that_fails_for_good_behind_a_split_does_not_end_its_replacement(on_end):
+    job = job_of(1, 1, work=200, on_end=on_end)
+    job.at(5, job.split, ["n0"], 120)
+    job.at(10, job.attach)
+    for when in range(20, 110, 2):
+        job.at(when, job.fail, "n0", 0, False, "no data")
+    job.run(400)
+    assert [one["state"] for one in job.verdicts(["n0", "n1"])] == ["failed", "succeeded"]
+
+
+def test_a_sole_rank_that_restarted_behind_a_split_ends_when_its_replacement_has_succeeded():
+    job = job_of(1, 1, work=100)
+    job.at(5, job.split, ["n0"], 170)
+    job.at(10, job.attach)
+    for when in (20, 90, 160):
+        job.at(when, job.fail, "n0")
+    assert not job.run(185 + GRACE).live and job.runs[-1].plan["attempt"] == 3
+
+
+def test_a_spare_that_has_long_been_away_does_not_keep_a_job_from_giving_up():
+    job = job_of(2, 1, work=1000, on_end="true")
+    job.at(5, job.crash, "n2")
+    job.at(50, job.crash, "n1")
+    assert (result(job), job.on_ends) == (("failed", 0), ["n0"])
+
+
 # Restart policy.
 
 

@@ -30,7 +30,7 @@ from spin_agent.jobs.supervise.status import Lack, Plan, Status, gist, unpack_pl
 from spin_agent.jobs.supervise.view import Received, View, beat
 from spin_agent.jobs.supervise.voter import Voter
 from spin_agent.shared import verdict
-from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, Rules, Verdict, WaitingFor
+from spin_agent.shared.jobs import AttemptPlan, FinalState, HaltReason, Outcome, Rules, Verdict, WaitingFor
 
 _CONNECTING_EACH, _CONNECTING_ALL = 0.5, 60.0  # seconds
 _REVIEW_EACH = 0.0002  # seconds between looks at all members, for each of them; one look for each message would be N²
@@ -72,6 +72,7 @@ class Consensus:
         self._begin(now)
         if revival:
             self._resume(revival.outcome, now)
+            self.runs_on_end = self.verdict is not None and not revival.began_on_end
 
     def _begin(self, now: float) -> None:
         self.plan = plan = self._voter.memory["plan"]
@@ -86,7 +87,7 @@ class Consensus:
     def _resume(self, result: Outcome, now: float) -> None:
         """Take up an attempt in which an earlier supervisor may have run the command."""
         view = self._view
-        view.roll = self._voter.memory["roll"]
+        view.roll, view.was_down = self._voter.memory["roll"], True
         if self.phase is Phase.WAITING:
             self.part.skip(result, now)
             if self._voter.memory["vote"] or not (self.rules["keep_going"] or verdict.succeeded(result)):
@@ -145,13 +146,21 @@ class Consensus:
         """Note that another member has ended with this verdict."""
         view = self._view
         view.has_news = True
-        if final["attempt"] > self.plan["attempt"]:
-            self._dismissed = True
-        elif final["attempt"] == self.plan["attempt"]:
+        if (final["attempt"], list(final["nodes"])) == (self.plan["attempt"], self.plan["ranks"]):
             view.offers[final["decider"]], view.is_settled = final, True
             # A rank's own side of a split may come to a better verdict.
             if self.phase is Phase.STANDBY or (self.phase is Phase.ENDED and final["state"] == "succeeded"):
                 self.verdict = final
+        elif final["attempt"] >= self.plan["attempt"]:
+            self._dismissed |= not self._may_outdo(final["state"])
+        elif final["state"] == "stopped":  # the request reached only a side that the job had left behind
+            self.request_stop("stopped", self.grace)
+        else:
+            self._dismissed |= final["state"] == "succeeded" and len(view.ranks) == 1
+
+    def _may_outdo(self, state: FinalState) -> bool:
+        """A sole rank and its replacement can both be at work after a split. One's failure must not end the other."""
+        return state == "failed" and len(self._view.ranks) == 1 and self.phase in (Phase.WAITING, Phase.RUNNING)
 
     # Messages from other members.
 
@@ -164,13 +173,15 @@ class Consensus:
         # Two plans have one number only if a spare has replaced a sole rank that was alive. The rank then gives way.
         theirs, ours = (status["attempt"], status["head"]), (self.plan["attempt"], self._head)
         if theirs < ours:
-            self._outbox.behind.add(sender)
+            self._outbox.heard_behind(status)
         elif (theirs == ours or self._adopt(status, now)) and self._view.record(status, now):
             self._outbox.heard(status, is_later=self._view.positions[sender] > self._view.presence.position)
 
     def _adopt(self, status: Status, now: float) -> bool:
         if self.phase is Phase.OVER:
             self._dismissed = True
+        elif status["verdict"] and self._may_outdo(status["verdict"]["state"]):
+            pass
         elif not self.part.is_idle:
             self._view.halt_for("failure", now)  # the job went on without this member
         elif status["plan"]:
@@ -221,7 +232,7 @@ class Consensus:
             wait = None  # the next attempt has begun
         if self.part.is_idle and (self._dismissed or (self.verdict and not self._awaits_on_end())):
             self.part.enter(Phase.OVER, now)
-            if self.runs_on_end or self._voter.memory["verdict"]:  # absent members must learn of that, or would run it
+            if self.runs_on_end or self._voter.memory["verdict"]:  # or absent members would run on_end again
                 self._stay_until = now + self.rules["silence_limit"] + self.rules["rejoin_within"]
         wait = None if self.phase is Phase.OVER else wait or self._own_wait(now)
         self.waiting_for = waits.steadied(wait, self.waiting_for)
@@ -270,7 +281,7 @@ class Consensus:
                 return decision.waiting_for
         if self.verdict and self.part.is_idle and self._awaits_on_end():
             if not coordinator.may_run_on_end(self.verdict["decider"], now):
-                return waits.waiting("nodes", presence.absent, coordinator.deadline()) if presence.absent else None
+                return coordinator.wait_for("nodes", presence.absent, now) if presence.absent else None
             self._voter.remember(verdict=self.verdict)  # with a full disk, running it twice is better than never
             self.runs_on_end = view.is_settled = True
         return None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from spin_agent.jobs.supervise import losses, quorum, restarts
 from spin_agent.jobs.supervise.election import Election
-from spin_agent.jobs.supervise.status import PackedPlan, Plan, pack_plan
+from spin_agent.jobs.supervise.status import Lack, PackedPlan, Plan, pack_plan
 from spin_agent.jobs.supervise.view import View
 from spin_agent.jobs.supervise.waits import waiting
 from spin_agent.shared import verdict
@@ -55,6 +55,10 @@ class Coordinator:
         since = view.ended_at if view.me in view.ranks else view.presence.absent.get(view.order[0], view.ended_at)
         return max(since, view.halted_at or since) + view.rules["rejoin_within"]
 
+    def wait_for(self, what: Lack, nodes: Iterable[str], now: float) -> WaitingFor:
+        """A member that may not give up waits on past the deadline, and then names none."""
+        return waiting(what, nodes, self.deadline() if now < self.deadline() else None)
+
     def may_run_on_end(self, decider: str, now: float) -> bool:
         """Whether no other side of a split will run it, as far as this one can know.
 
@@ -86,8 +90,7 @@ class Coordinator:
         elif len(ready) >= len(vacant + lacking) and all(here[one]["age"] > view.limit for one in lacking):
             vacant, lacking = vacant + lacking, []  # they are back, but have had their time to get ready
         voters = {member for member, status in here.items() if not status["abstains"]}
-        is_alone = len(view.ranks) == 1 and view.seems_cut_off()
-        is_short = len(spares) < len(vacant) or is_alone or not view.may_authorise(voters, now)
+        is_short = len(spares) < len(vacant) or view.is_in_doubt(now) or not view.may_authorise(voters, now)
 
         if presence.unheard and (is_short or len(view.ranks) == 1):
             return Decision()  # a sole rank needs no vote, but a spare may know of a later attempt
@@ -96,11 +99,9 @@ class Coordinator:
             return Decision(verdict={**reached, "not_restarted": f"{abstainers} could not store a vote for a restart"})
         if is_short:
             missing = vacant if len(spares) < len(vacant) else sorted(presence.absent, key=view.positions.__getitem__)
-            return self._suspend(reached, waiting("nodes", missing, self.deadline()), now)
+            return self._suspend(reached, self.wait_for("nodes", missing, now), now)
         if lacking:
-            return self._suspend(
-                reached, waiting(here[lacking[0]]["lacks"] or "secrets", lacking, self.deadline()), now
-            )
+            return self._suspend(reached, self.wait_for(here[lacking[0]]["lacks"] or "secrets", lacking, now), now)
         if now < (fenced := max((view.fenced_at(one) for one in vacant if not view.has_ended(one)), default=now)):
             return Decision(waiting_for=waiting("takeover", vacant, fenced))
 

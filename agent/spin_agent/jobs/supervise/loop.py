@@ -15,6 +15,7 @@ import threading
 import time
 from typing import Callable, NoReturn
 
+from spin_agent.jobs import membership
 from spin_agent.jobs.folder import first_plan
 from spin_agent.jobs.lease import Lease
 from spin_agent.jobs.run.attempt import Attempt
@@ -151,7 +152,8 @@ class Loop:
         self._carry_out(consensus.part)
 
     def _watch(self, attempt: Attempt, part: Part) -> None:
-        part.last_output = max(part.last_output, attempt.last_output, self._runner.restoring_at)
+        part.restoring(self._runner.restoring_at)
+        part.last_output = max(part.last_output, attempt.last_output)
         attempt.watch_memory(at_most_every=self._consensus.beat / 4)
         if self._runner.ranks and self._spec["hang_timeout"]:
             part.last_progress = self._runner.ranks.last_progress()
@@ -202,6 +204,7 @@ class Loop:
         if script and verdict and is_its_turn:
             with member.troubles.noting("on_end did not run to its end"):
                 self._await_readiness()
+                membership.note_on_end(member.folder.path)
                 self._runner.run_on_end(script, verdict)
         if member.readiness:
             member.readiness.close()

@@ -104,7 +104,7 @@ class Member:
         )
         if contact := self.contact:
             self.peering.announce(contact)
-        return state, revival.revival_of(state, self.peering.membership)
+        return state, revival.revival_of(state, self.folder, self.peering.membership)
 
     def _meet_peers(self, own: membership.Membership) -> None:
         self.resources.handover.leave(self.params, self.resources.claim)

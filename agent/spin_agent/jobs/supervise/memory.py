@@ -14,7 +14,7 @@ class Memory(TypedDict):
     roll: Roll
     vote: Vote | None
     forgot: int | None  # the incarnation in which it lost its record, until it is admitted again
-    verdict: Verdict | None  # once this member has started on_end
+    verdict: Verdict | None  # once on_end is this member's to run
 
 
 class Revival(NamedTuple):
@@ -25,3 +25,4 @@ class Revival(NamedTuple):
     outcome: Outcome  # of the last attempt that it knew
     elapsed: float  # seconds since the job started
     lost_record: bool
+    began_on_end: bool

@@ -18,9 +18,9 @@ _OVERDUE = 3  # beats of silence after which a call may find that a member's sup
 
 class Outbox:
     def __init__(self, first_ranks: Sequence[str]) -> None:
-        self.behind: set[str] = set()  # members that have written from an earlier attempt
         self.finished: set[str] = set()  # members for which the job is over
         self._first_ranks = first_ranks
+        self._behind: set[str] = set()
         self._owed: set[str] = set()  # members that await an answer
         self._announced: Status | None = None
         self._sequence = 0
@@ -31,12 +31,18 @@ class Outbox:
         if is_later and (status["probe"] or not status["over"]):
             self._owed.add(status["sender"])
 
+    def heard_behind(self, status: Status) -> None:
+        """It has written from an earlier attempt."""
+        self._behind.add(status["sender"])
+        if status["over"] and not status["decider"]:  # it has no verdict that could make it stay
+            self.finished.add(status["sender"])
+
     def address(
         self, status: Status, view: View, verdict: Verdict | None, now: float, on_beat: bool
     ) -> list[tuple[str, Status]]:
         presence, is_coordinator = view.presence, view.presence.coordinator == view.me
         before, self._announced = self._announced, status
-        behind, self.behind = self.behind, set()
+        behind, self._behind = self._behind, set()
         recipients, self._owed = self._owed | behind, set()
         is_news = before is None or gist(before) != gist(status)
         if is_news or (on_beat and not is_coordinator):

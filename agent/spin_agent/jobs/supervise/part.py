@@ -57,6 +57,11 @@ class Part:
 
     # Events on this node.
 
+    def restoring(self, when: float) -> None:
+        """Note that its checkpoints were still being restored. That is no stall, and no part of the command's life."""
+        self.last_output = max(self.last_output, when)
+        self._view.started_at = max(self._view.started_at or when, when)
+
     def failing(self, now: float) -> None:
         """Note that torchrun is ending its workers. Other nodes can halt now; this one waits to learn the cause."""
         if self.phase is Phase.RUNNING and self._halt_at is None and not self._view.rules["keep_going"]:

@@ -34,6 +34,7 @@ class View:
         self.reports: dict[str, Received] = {}  # a coordinator's include its own
         self.offers: dict[str, Verdict] = {}  # the verdicts that others hold, by decider
         self.is_settled = False  # some member's verdict is final, so on_end has been seen to
+        self.was_down = False  # whether this member lost a supervisor during the attempt
         self.halt: HaltReason | None = None
         self.halted_at: float | None = None
         self.started_at: float | None = None  # when this member's processes did
@@ -116,14 +117,23 @@ class View:
             return False
         return self.controller.was_last_heard_with(max(absent.values()), slack=2 * beat(self.rules))
 
+    def is_in_doubt(self, now: float) -> bool:
+        """Whether a sole rank, which needs no vote, must not restart by itself since a spare may have taken over."""
+        if len(self.ranks) > 1:
+            return False
+        missing = self.presence.absent.keys() - self.roll["uncounted"] if self.was_down and self.may_replace else ()
+        return self.seems_cut_off() or bool(missing and not self.controller.misses(missing, self.plan["attempt"], now))
+
     def may_have_been_replaced(self) -> bool:
-        """Whether the absent members could have gone on with the job by themselves."""
+        """Whether the absent members are likely to have gone on with the job by themselves."""
         if self.me not in self.ranks:
             return True
         absent = set(self.presence.absent)
         if not self.may_replace or len(absent) < len(self.ranks):
             return False
-        return len(self.ranks) == 1 or quorum.is_quorum(absent, self.plan, self.roll)
+        if len(self.ranks) == 1:
+            return True
+        return self.roll["readiness"] != quorum.PATIENT and quorum.is_quorum(absent, self.plan, self.roll)
 
     def fenced_at(self, member: str) -> float:
         """When an absent rank must have ended its processes.

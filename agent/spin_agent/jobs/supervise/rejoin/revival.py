@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from spin_agent.jobs.folder import JobFolder, this_process
-from spin_agent.jobs.membership import Membership
+from spin_agent.jobs.membership import Membership, began_on_end
 from spin_agent.jobs.output import log
 from spin_agent.jobs.supervise.memory import Revival
 from spin_agent.shared import verdict
@@ -26,11 +26,12 @@ def next_state(earlier: State, folder: JobFolder, marker: str, socket_path: str)
     }
 
 
-def revival_of(state: State, membership: Membership) -> Revival:
+def revival_of(state: State, folder: JobFolder, membership: Membership) -> Revival:
     return Revival(
         incarnation=state["incarnation"],
         memory=state["memory"],
         outcome=state["outcome"] or verdict.lost("its supervisor was gone"),
         elapsed=max(time.time() - state["started"], 0.0),
         lost_record=membership["lost_record"] and state["memory"] is None,
+        began_on_end=began_on_end(folder.path),
     )
