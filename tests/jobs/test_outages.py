@@ -1,9 +1,11 @@
 """Jobs that outlive reboots, killed supervisors and lost disks, on real SSH hosts."""
 
+import py_compile
 import re
 import stat
 import time
 from datetime import datetime
+from importlib.util import cache_from_source
 
 import pytest
 
@@ -218,11 +220,13 @@ def test_three_attempts_that_die_at_once_of_one_error_end_the_job(ssh_world):
 
 
 @slow
-def test_the_back_off_starts_afresh_after_a_long_attempt(own_world):
+def test_the_back_off_starts_afresh_after_a_long_attempt(own_world, tmp_path):
     world = own_world(2)
-    for node in world.nodes:  # on these hosts, 8 s is long
+    for node in world.nodes:  # on these hosts, 8 s is long; Spin would repair a changed source, so this is bytecode
         (rules,) = world.home(node).rglob("supervise/restarts.py")
-        rules.write_text(rules.read_text().replace("= 600.0", "= 008.0"))  # a copy of another size would be replaced
+        (tmp_path / "quick.py").write_text(rules.read_text() + "HEALTHY_AFTER = 8.0\n")
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(tmp_path / "quick.py", cache_from_source(rules), invalidation_mode=unchecked)
     gate = Gate(world)
     script = f"case $SPIN_ATTEMPT in 2) echo up; {gate.wait};; 3) sleep 9;; 4) exit;; esac; exit $((SPIN_ATTEMPT + 1))"
     job = world.detach("--all", "--push", "--restarts", "4", *sh(script))

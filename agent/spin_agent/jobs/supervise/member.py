@@ -99,8 +99,17 @@ class Member:
         self.runner.log_sizes.update(state["log_sizes"])
         if self.runner.checkpoints:
             self.runner.checkpoints.notices.hear(earlier["saves"])
+        claim, handover = self.resources.claim, self.resources.handover
         self.readiness = readiness.Readiness(
-            self.spec, self.params, self.resources, self._workspace, self.runner, self.peering, self.troubles, on_change
+            self.spec,
+            self.params,
+            claim,
+            handover,
+            self._workspace,
+            self.runner,
+            self.peering,
+            self.troubles,
+            on_change,
         )
         if contact := self.contact:
             self.peering.announce(contact)

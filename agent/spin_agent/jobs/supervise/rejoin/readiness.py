@@ -16,8 +16,8 @@ from spin_agent.jobs.folder import first_plan
 from spin_agent.jobs.run import environment
 from spin_agent.jobs.run.runner import Runner
 from spin_agent.jobs.supervise import claims
+from spin_agent.jobs.supervise.rejoin.handover import Handover
 from spin_agent.jobs.supervise.rejoin.peering import Peering
-from spin_agent.jobs.supervise.resources import Resources
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Lack, NodeParams, Spec
@@ -37,22 +37,23 @@ def folder_of(spec: Spec, workspace: str) -> str:
 
 
 class Readiness:
-    """It fills in `params` and the claim in `resources`, which the supervisor and the runner share with it."""
+    """It fills in `params` and `claim`, which the supervisor and the runner share with it."""
 
     def __init__(
         self,
         spec: Spec,
         params: NodeParams,
-        resources: Resources,
+        claim: list[int],
+        handover: Handover,
         workspace: str,
         runner: Runner,
         peering: Peering,
         troubles: Troubles,
         on_change: Callable[[], object],
     ) -> None:
-        self._spec, self._params, self._claim, self._on_change = spec, params, resources.claim, on_change
+        self._spec, self._params, self._claim, self._on_change = spec, params, claim, on_change
         self._workspace, self._cwd = workspace, folder_of(spec, workspace)
-        self._runner, self._peering, self._handover, self._troubles = runner, peering, resources.handover, troubles
+        self._runner, self._peering, self._handover, self._troubles = runner, peering, handover, troubles
         self.lacks: Lack | None = "supervisor" if self._has_supplies() else "secrets"
         self._changed = threading.Condition()
         self._wants_to_serve = True
