@@ -31,10 +31,11 @@ def _is_whole(folder: str, version: str, source_size: int) -> bool:
 def _unpack(archive: bytes, folder: str, version: str, source_size: int) -> None:
     import shutil
     import zipfile
+    import zlib
 
     unfinished = folder + "." + os.urandom(4).hex()
     try:
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(unfinished)
+        zipfile.ZipFile(io.BytesIO(zlib.decompress(archive))).extractall(unfinished)
         if os.path.isdir(folder) and not _is_whole(folder, version, source_size):
             shutil.rmtree(folder)
         os.rename(unfinished, folder)
