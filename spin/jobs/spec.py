@@ -59,6 +59,7 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         needs=[_need(context, members, earlier) for earlier in options.needs],
         terminal=list(options.terminal) if options.terminal else None,
         shared=list(config.shared),
+        frozen=None,
         from_job=options.from_job,
         log_limit=config.log_limit,
         linked=routes.problem is None,

@@ -90,8 +90,9 @@ class CleanService:
     def _remove_copies(
         self, workdir: str, older_than: float, needed: list[str], asked: list[str]
     ) -> clean.RemovedCopies:
-        freed, strays = leftovers.remove_copies(self._node_paths, self._workspace(workdir), older_than, asked, needed)
-        return {"freed": freed, "strays": strays}
+        workspace = self._workspace(workdir)
+        freed, strays = leftovers.remove_copies(self._node_paths, workspace, older_than, asked, needed)
+        return {"freed": freed + isolation.remove_unused_code(workspace), "strays": strays}
 
     def _workspace(self, workdir: str) -> Workspace:
         return Workspace(self._node_paths.resolve(workdir))

@@ -20,7 +20,7 @@ from spin_agent.jobs.submit import isolation
 from spin_agent.jobs.supervise.rejoin.peering import CODE
 from spin_agent.jobs.troubles import explain
 from spin_agent.links import peers
-from spin_agent.shared import manifest, records
+from spin_agent.shared import manifest
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, NodeParams, Spec
 from spin_agent.shared.manifest import Manifest
@@ -58,11 +58,7 @@ def _refill(spec: Spec, params: NodeParams, root: str, sources: list[Contact], m
         copy = Workspace(f"{folder}.tmp")
         remove_tree(copy.root)
         source.push_to(copy, files)
-        remove_tree(copy.private)
-        isolation.link_shared(workspace, spec, params["shared_folders"], copy.root)
-        records.sync_disk(copy.root)
-        records.write_record(f"{folder}.json", {"files": files, "shared": spec["shared"], "members": spec["members"]})
-        os.rename(copy.root, folder)
+        isolation.adopt(workspace, spec, params, copy)
 
 
 class _Source:

@@ -16,6 +16,7 @@ from spin_agent.server.tunnels import Tunnel
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.operations import nodes, streams
 from spin_agent.shared.rpc import Handlers, in_background
+from spin_agent.sync import job_code
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import gpus, processes, programs, shell
 from spin_agent.system.capture import Shell
@@ -79,7 +80,13 @@ class MachineService:
     @contextlib.contextmanager
     def _entered(self, setting: nodes.Setting) -> Iterator[Shell]:
         """Yield the activated environment and the folder. Whatever is started in it ends with the block."""
-        workspace = Workspace(self._session.node_paths.resolve(setting["workdir"])).folder_of(setting["folder"])
+        workspace = Workspace(self._session.node_paths.resolve(setting["workdir"]))
+        folder = workspace.folder_of(setting["folder"])
+        with job_code.visit(workspace, setting["folder"]), self._activated(setting, folder) as entered:
+            yield entered
+
+    @contextlib.contextmanager
+    def _activated(self, setting: nodes.Setting, workspace: str) -> Iterator[Shell]:
         cwd = os.path.normpath(os.path.join(workspace, setting["subdir"]))
         os.makedirs(cwd, exist_ok=True)
         marker = os.urandom(8).hex()

@@ -89,6 +89,7 @@ class Spec(Rules):
     isolate: bool
     folder: str  # names the isolated copy, which the tasks of one command share
     shared: list[str]
+    frozen: str | None  # the holder of the code that it runs, such as its sweep; None for the workspace's
     from_job: str | None  # that job's `folder`, or its id if it was not isolated
     gpus: int
     gpus_optional: bool  # a node that has fewer gives what it has
@@ -267,6 +268,7 @@ def upgraded_spec(stored: Spec) -> Spec:
         "worker_hook": True,
         "set_name": "SET",
         "warm": None,
+        "frozen": None,
     }
     return cast(Spec, {**added, **stored})
 

@@ -16,6 +16,7 @@ from spin_agent.shared.operations import sync
 from spin_agent.shared.rpc import Handlers
 from spin_agent.sync.disk_scan import walk
 from spin_agent.sync.fingerprint import fingerprint
+from spin_agent.sync.job_code import JobCode
 from spin_agent.sync.offer import Files
 from spin_agent.sync.relay import Relay
 from spin_agent.sync.workspace import Workspace
@@ -42,7 +43,10 @@ class BrowseService:
         return Workspace(self._session.node_paths.resolve(workdir))
 
     def _list(self, workdir: str, job: str | None, paths: Sequence[str], recursive: bool) -> sync.FileList:
-        folder = self._workspace(workdir).folder_of(job)
+        workspace = self._workspace(workdir)
+        folder = workspace.folder_of(job)
+        if job:
+            self._bring_back_code(JobCode(workspace, job), paths)
         found: dict[str, os.stat_result] = {}
         matched, followed = [], []
         for pattern in paths:
@@ -55,6 +59,14 @@ class BrowseService:
             found.pop(path, None)
             found.update(_contents(folder, path, recursive))
         return _listing(folder, found.items(), matched)
+
+    def _bring_back_code(self, code: JobCode, paths: Sequence[str]) -> None:
+        """A job that has ended keeps only its outputs, but a source file that is asked for by name is still found."""
+        for pattern in paths:
+            found = any(os.path.exists(f"{code.folder}/{path}") for path in _expand(code.folder, pattern))
+            if not found and code.has_away(pattern):
+                self._session.cleanup.enter_context(code.visit())
+                return
 
     def _fingerprints(self, workdir: str, job: str | None, paths: Sequence[str]) -> sync.Fingerprints:
         folder = self._workspace(workdir).folder_of(job)

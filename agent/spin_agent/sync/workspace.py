@@ -3,7 +3,8 @@
 .spin/pushed.json, copied.json   ledgers
 .spin/stage/                     files being assembled; here, so that they can be renamed into place
 .spin/aside/<time>/              what --force moved away
-.spin/jobs/<id>/, <id>.json      an isolated job's copy, and the files that it started with
+.spin/jobs/<id>/, <id>.json      an isolated job's folder, and what it started with; see job_code.py
+.spin/frozen/                    the code of isolated jobs; see frozen.py
 .spin/ran/<id>                   marks a job that ran in the workspace itself
 .spin/*.lock                     one push or copy at a time; and no job starts while one applies
 """
@@ -12,12 +13,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import ContextManager, Iterable, Iterator, Sequence
+from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 from spin_agent.shared import manifest, records
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.manifest import PRIVATE
+from spin_agent.shared.manifest import PRIVATE, Manifest
 from spin_agent.sync.disk_scan import TORN, DiskScan, walk
+from spin_agent.sync.frozen import Frozen
 from spin_agent.sync.ledger import EMPTY, Ledger, LedgerFile
 from spin_agent.sync.lock import is_held, locked
 
@@ -30,6 +32,7 @@ class Workspace:
         self.private = f"{root}/{PRIVATE}"
         self.pushed = LedgerFile(f"{self.private}/pushed.json")
         self.copied = LedgerFile(f"{self.private}/copied.json")
+        self.frozen = Frozen(root)
 
     def create(self) -> None:
         os.makedirs(self.private, exist_ok=True)
@@ -77,6 +80,10 @@ class Workspace:
         with self.apply_lock("a look at it"):
             return self.pushed.is_interrupted()
 
+    def mark(self, job: str) -> str:
+        """Tells all nodes that share the disk that a job ran in this workspace, though only one may have its record."""
+        return f"{self.private}/ran/{job}"
+
     def job_folder(self, job: str) -> str:
         return f"{self.private}/jobs/{job}"
 
@@ -99,11 +106,19 @@ class Workspace:
         record = records.read_record(f"{self.job_folder(job)}.json")
         if record is None:
             return EMPTY
+        pushed, relinked = self.began_with(record)
         return EMPTY._replace(
-            files=manifest.load({**record["files"], **record.get("relinked", {})}),
+            files={**pushed, **relinked},
             signatures={path: tuple(value) for path, value in record.get("signatures", {}).items()},
             boots=record.get("boots", []),
         )
+
+    def began_with(self, record: Mapping[str, Any]) -> tuple[Manifest, Manifest]:
+        """From the record of a job's folder: the pushed files, and the links that were rewritten."""
+        if "base" not in record:  # an earlier release listed them in each record
+            return manifest.load(record["files"]), manifest.load(record.get("relinked", {}))
+        base = self.frozen.base(record["base"])
+        return base.pushed, base.relinked
 
     def torn(self, job: str | None, paths: Iterable[str]) -> list[str]:
         """Those of these paths that Spin wrote and a power cut has damaged."""
@@ -127,9 +142,11 @@ class Workspace:
             ledgers.append(copied._replace(files=copied.written()))
         inputs: set[str] = set()
         for ledger in ledgers:
-            for path, entry in _scan(folder, ledger, ledger.files).found.items():
-                if entry is TORN or entry.same_bytes(ledger.files.get(path)):
-                    inputs.add(path)
+            found = _scan(folder, ledger, ledger.files).found
+            inputs.update(path for path, one in found.items() if one is TORN or one.same_bytes(ledger.files.get(path)))
+            if job:  # its code may be on its way in just now
+                inputs.update(path for path in ledger.files if path not in found)
+                inputs.update((records.read_record(f"{folder}.json") or {}).get("copying", ()))
         return ((path, status) for path, status in walk(folder, "", [PRIVATE, *shared]) if path not in inputs)
 
 

@@ -51,7 +51,7 @@ def prepare(tmp_path):
 
     def prepare(job, isolate=True, from_job=None):
         spec = {"id": job, "folder": job, "isolate": isolate, "from_job": from_job, "members": ["n"]}
-        spec |= {"shared": [], "carried": []}
+        spec |= {"shared": [], "carried": [], "frozen": None, "waits": False}
         spec["snapshot"] = workspace.pushed.read().snapshot
         isolation.prepare(workspace, spec, [], NodePaths("n", str(tmp_path), str(tmp_path / ".spin/state")))
         return tmp_path / ".spin/jobs" / job if isolate else tmp_path
@@ -60,14 +60,14 @@ def prepare(tmp_path):
 
 
 def while_copying(monkeypatch, name, action):
-    copy = shutil.copy2
+    copy = shutil.copystat
 
     def interrupted(source, *arguments, **options):
         copy(source, *arguments, **options)
         if source.endswith(name):
             action()
 
-    monkeypatch.setattr(shutil, "copy2", interrupted)
+    monkeypatch.setattr(shutil, "copystat", interrupted)
 
 
 @pytest.mark.parametrize("isolate", [True, False])

@@ -3,7 +3,7 @@
 The members go through these steps together, with a barrier after each:
 
     staged     a small push that came with the job is staged. Then each applies it.
-    accepted   the snapshot is the right one, an isolated job has its copy, and the job is in the GPU queue.
+    accepted   the snapshot is the right one, an isolated job has its folder, and the job is in the GPU queue.
                The leader fixes its place in all the queues, and picks the master port.
     ready      only for a job that waits: its needs have succeeded, and its GPUs are claimed.
     prepared   a supervisor has all that it needs to run the command. The leader's decision starts the job.
@@ -33,7 +33,7 @@ from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault
 from spin_agent.shared.operations.start import CALLED_OFF, OUTDATED, Accepted, Submission
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.verdict import STOPPED_EXIT_CODE
-from spin_agent.sync import small_push
+from spin_agent.sync import job_code, small_push
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import network
 
@@ -62,6 +62,7 @@ class PendingJob:
         self._barrier = Barrier(board, self.spec, self._me, self._params["pem"], submission["contacts"])
         self._is_rank, self._is_leader = self._me in self._barrier.ranks, self._me == self._barrier.leader
         self._folder = JobFolder.of(agent.node_paths, self.spec["id"])
+        self._workspace = Workspace(agent.node_paths.resolve(self.spec["workdir"]))
         self._socket = agent.node_paths.socket(self.spec["id"])
         self._accepted = Accepted(unseen=[], warnings=[], mismatch=None, pushed=None)
         self._entry: QueueEntry | None = None
@@ -107,7 +108,7 @@ class PendingJob:
         return unstarted(self.spec, self._me, 127 if AgentError.of(error).code == "127" else 125, cause)
 
     def give_up(self, verdict: Verdict) -> None:
-        """An isolated copy stays, since nodes that share this disk may still run the job in it."""
+        """An isolated folder stays, since nodes that share this disk may still run the job in it."""
         troubles = Troubles()
         with troubles.noting("its place in the queue could not be given up"):
             if self._entry:
@@ -115,6 +116,8 @@ class PendingJob:
             if self._claim:
                 self._claim.close()
             control.abandon(self._agent.node_paths, self.spec["id"])
+        with troubles.noting(job_code.STILL_THERE):
+            job_code.leave(self._workspace, self.spec, self._me)
         self._barrier.give_up(verdict, tell=self._state is not None)
         if self._state:
             self._state["troubles"] = troubles.all()
@@ -225,6 +228,7 @@ class PendingJob:
         """Return the supervisor's warnings."""
         if self._entry and self._claim is None:
             self._claim = self._agent.queue.claim_now(self._entry)
+        job_code.enter(self._workspace, self.spec, self._me)
         control.prepare(self._agent.node_paths, self.spec, self._params, self._claim)
         prepared = control.ask(self._socket, "contact")
         contact = prepared["contact"]

@@ -11,7 +11,8 @@ from spin_agent.jobs.folder import first_plan
 from spin_agent.jobs.run import environment
 from spin_agent.jobs.supervise import control
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import NodeParams, Spec
+from spin_agent.shared.jobs import NodeParams, Spec, own_folder
+from spin_agent.sync import job_code
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import processes
 
@@ -46,5 +47,5 @@ def marked() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _rehearsal(workspace: Workspace, spec: Spec) -> Iterator[tuple[str, str]]:
-    with marked() as marker, control.activating(workspace, spec) as folder:
+    with job_code.visit(workspace, own_folder(spec)), marked() as marker, control.activating(workspace, spec) as folder:
         yield folder, marker

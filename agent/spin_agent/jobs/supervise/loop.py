@@ -28,6 +28,8 @@ from spin_agent.jobs.supervise.recorder import Recorder
 from spin_agent.shared.jobs import AttemptPlan, HaltReason, Outcome, State, WaitingFor
 from spin_agent.shared.operations.outages import Advice
 from spin_agent.shared.rpc import in_background
+from spin_agent.sync import job_code
+from spin_agent.sync.workspace import Workspace
 from spin_agent.system import network, processes
 
 
@@ -212,6 +214,8 @@ class Loop:
             end_descendants()
         with member.troubles.noting("its GPUs could not be released early"):
             claims.release(member.resources.claim)
+        with member.troubles.noting(job_code.STILL_THERE):
+            job_code.leave(Workspace(self._recorder.state["workspace"]), self._spec, member.name)
         self._hand_over(lambda: self._recorder.close(self._consensus))
 
     def _await_readiness(self) -> None:

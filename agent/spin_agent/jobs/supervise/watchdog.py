@@ -25,6 +25,8 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import State
 from spin_agent.shared.paths import agent_command, runtime_dir
 from spin_agent.shared.rpc import in_background
+from spin_agent.sync import job_code
+from spin_agent.sync.workspace import Workspace
 from spin_agent.system import processes
 
 CRASHED = "its supervisor failed"
@@ -106,6 +108,8 @@ def recover(folder: JobFolder, custody: Custody | None = None, on_exit: Callable
 
 def close_record(folder: JobFolder, state: State, why: str) -> None:
     _note_loss(state, why)
+    with contextlib.suppress(OSError, AgentError):  # then it stays until `clean`, which costs only space
+        job_code.leave(Workspace(state["workspace"]), folder.spec(), state["node"])
     state["over"], state["ended"] = True, time.time()
     state["waiting_for"] = state["lacks"] = None
     folder.try_to_save(state)
