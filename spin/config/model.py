@@ -95,6 +95,7 @@ class SetConfig:
     checkpoints: tuple[str, ...] = ()
     worker_hook: bool = True
     warm: Warm = False
+    metrics: tuple[str, ...] = ()  # patterns, each as NAME=REGEX
 
     def __post_init__(self) -> None:
         value = self.resource_id or self.made
