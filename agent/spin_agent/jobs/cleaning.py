@@ -40,7 +40,7 @@ class CleanService:
         }
 
     def _count_outputs(self, job: str) -> operations.OutputCount:
-        return {"files": _count_outputs(JobFolder.of(self._node_paths, job), by_its_end=True)}
+        return {"files": count_own_files(JobFolder.of(self._node_paths, job), by_its_end=True)}
 
     def _inspect_jobs(self, jobs: list[str], workdir: str, count_outputs: bool) -> Inspection:
         def inspect(folder: JobFolder) -> int:
@@ -50,7 +50,7 @@ class CleanService:
             for path in (self._node_paths.jobs, folder.path):
                 if os.path.isdir(path) and not os.access(path, os.W_OK):
                     raise AgentError(f"{path} is read-only", "Make it writable.")
-            return _count_outputs(folder) if count_outputs else 0
+            return count_own_files(folder) if count_outputs else 0
 
         return {
             **self._each(jobs, inspect),
@@ -75,7 +75,7 @@ class CleanService:
         return self._each(jobs, empty)
 
     def _remove_jobs(self, jobs: list[str]) -> Step:
-        return self._each(jobs, _remove_record)
+        return self._each(jobs, remove_record)
 
     def _remove_leftovers(self, workdir: str, older_than: float) -> clean.Freed:
         freed = installs.trim_log(self._node_paths, older_than) + leftovers.clear_stage(self._workspace(workdir))
@@ -118,7 +118,7 @@ def _identity(folder: str) -> str:
     return f"{status.st_ino} {status.st_ctime_ns}"
 
 
-def _count_outputs(folder: JobFolder, by_its_end: bool = False) -> int:
+def count_own_files(folder: JobFolder, by_its_end: bool = False) -> int:
     """How many files are in a job's own folder. Tasks that share it may have added some since it ended."""
     state = folder.state()
     if state is None:
@@ -130,7 +130,7 @@ def _count_outputs(folder: JobFolder, by_its_end: bool = False) -> int:
     return sum(status.st_mtime <= latest for _, status in workspace.outputs(spec["folder"], spec["shared"]))
 
 
-def _remove_record(folder: JobFolder) -> int:
+def remove_record(folder: JobFolder) -> int:
     # Without its state the rest is a leftover, which the next `clean` takes if this one is cut short.
     freed = remove_tree(f"{folder.path}/state.json") + remove_tree(folder.path)
     folder.forget()

@@ -14,6 +14,7 @@ from spin_agent.doctor.service import DoctorService
 from spin_agent.gateway.service import Gateway, GatewayService
 from spin_agent.jobs import lifelines, outages
 from spin_agent.jobs.folder import running_in
+from spin_agent.jobs.metrics.service import MetricsService
 from spin_agent.jobs.resume import ResumeService
 from spin_agent.jobs.service import JobService
 from spin_agent.jobs.submit.pending_jobs import PendingJobs
@@ -135,6 +136,7 @@ class Agent:
             **GatewayService(session, self._gateway, self._login).handlers(),
             **StartService(self._node_paths, self._login, self._pending, self._peers).handlers(),
             **JobService(session).handlers(),
+            **MetricsService(self._node_paths).handlers(),
             **DebuggerService(session).handlers(),
             **warm.handlers(),
             **outages.OutageService(session, self._login).handlers(),

@@ -6,13 +6,14 @@ import math
 import re
 from typing import Collection, Iterable, NamedTuple, Pattern
 
-STEP_NAMES = ("step", "global_step", "iter", "iteration", "num_updates", "steps", "total_timesteps", "iter_num")
+STEP_NAMES = ("step", "global_step", "iter", "iteration", "num_updates", "iter_num", "itr")
 
 
 class Point(NamedTuple):
     step: float | None
     seconds: float  # since the job's first output
     value: float
+    epoch: float | None
 
 
 def normalise(name: str) -> str:
@@ -21,10 +22,14 @@ def normalise(name: str) -> str:
 
 
 def find_name(asked: str, names: Collection[str]) -> str | None:
-    """The metric that the user means. Failing an exact match, `val_loss` finds `val/loss`."""
+    """The metric that the user means. Failing an exact match, `val_loss` finds `val/loss`, and `loss` `train_loss`."""
     if (exact := normalise(asked)) in names:
         return exact
-    alike = [name for name in names if re.sub("[/.@]", "_", name) == re.sub("[/.@]", "_", exact)]
+
+    def loosely(name: str) -> str:
+        return re.sub("^train(?:ing)?_", "", re.sub("[/.@]", "_", name))
+
+    alike = [name for name in names if loosely(name) == loosely(exact)]
     return alike[0] if len(alike) == 1 else None
 
 

@@ -13,7 +13,7 @@ from spin_agent.sync.frozen import Frozen
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import processes
 from tests.agent.sync.test_transfer import stage
-from tests.jobs.support import Gate, lines_of, sh
+from tests.jobs.support import Gate, lines_of
 from tests.sync.files import contents, put
 
 CODE = {"train.py": b"old", "src/model.py": b"model", "src/deep/a.py": b"a"}

@@ -1,0 +1,8 @@
+"""The numbers in a job's output, read on the node that has it.
+
+numbers.py    takes the numbers out of a line, which leaves its *shape*
+layout.py     says what each number of a shape is, with names.py and tables.py. That is worked out once for a shape
+collector.py  sorts the numbers into tracks (track.py), and names the series
+reading.py    feeds it a job's streams, and keeps its place in them
+queries.py    what the rest of the agent calls
+"""

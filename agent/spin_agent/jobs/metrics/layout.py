@@ -1,0 +1,182 @@
+"""What the numbers in a line are, judged by its shape alone.
+
+    step=10 loss=2.5                    iter 80: loss 3.5, time 838ms         {'loss': '0.91', 'epoch': 0.3}
+    [eval] rank 1 | lm loss: 5.1 |      40%|####| 4/10 [00:01<00:02, 3it/s, loss=0.5]
+
+A number that cannot be named with confidence is left out.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import NamedTuple
+
+from spin_agent.jobs.metrics import names, numbers
+from spin_agent.jobs.metrics.names import Name
+from spin_agent.jobs.metrics.numbers import MARK, Ending
+from spin_agent.shared.metrics import STEP_NAMES, normalise
+
+_NOISE = re.compile(
+    r"""^(?:\[rank\d+\]:\ ?)?(?:
+        \[?[WE]\d{4}\ \S*\ \S*\ ?\S*(?:torch/|\.[ch]pp:)|\[[WE]\d{4}\   # torch's own warnings
+        |\s*\([\w\0-]+\):\ \w+[\s(]                                    # print(model)
+    )|\w(?:Error|Warning|Exception):\ |\ NCCL\ (?:INFO|WARN)\ """,
+    re.VERBOSE,
+)
+_BAR = re.compile(
+    r"""(?:\0%\|\|\ *)?(?P<count>\0)[\w/.?]*\ \[\0:\0[^\],]*,\ *[\0?]\w*/\w+  # tqdm's
+    |\0%\|\||(?:\0%\ *)?\u2501""",
+    re.VERBOSE,
+)
+_CALL = re.compile(r"(?<![\w.])(?![Tt]ensor\(|[Aa]rray\()[A-Za-z_][\w.]*\((?=.{0,200}=)")
+_ARGUMENT = re.compile(r"""([\w/]+)['"]?[=:] ?\S{0,12}?\0""")
+_RANK = re.compile(r"(?i)\b(?:rank[_-]?|(?<=\[)(?:default|gpu))(\d+)\b(?!\s*[=:]\s*\0(?!\S*:))")
+_PHASE = "|".join(sorted(names.PHASES, key=len, reverse=True))
+_SAID_PHASE = re.compile(rf"""(?i)\b(?:phase|split|mode|stage|set|subset)['"]?\s*[=:]\s*['"]?({_PHASE})\b""")
+_LABEL = re.compile(
+    rf"""(?i)(?<![^\s|(\[{{:'"*])(?P<phase>{_PHASE})(?![^\s|)\]:,'"])
+    |\[(?P<tag>[a-z][a-z_]*\d*)\]|['"](?P<key>[a-z]\w*)['"]:\ *\{{|(?P<close>\}})""",
+    re.VERBOSE,
+)
+_FIELD_END = re.compile(r"\s*(?:$|[,;|(\[)\]\u2502]|- )")
+
+
+class Field(NamedTuple):
+    name: str
+    tag: str  # tells it from other numbers of that name: train, eval, a word in brackets
+    place: int  # among the parts that `numbers.split` gives
+    multiplier: float = 1
+    divisor: float = 1
+
+
+class Layout(NamedTuple):
+    fields: tuple[Field, ...] = ()
+    step: Field | None = None
+    epoch: Field | None = None
+    rank: Field | int | None = None
+    is_bar: bool = False  # it is drawn again and again, with values that may not be new
+
+
+class _Pair(NamedTuple):
+    name: Name
+    start: int
+    at: int  # where its number is
+    ending: Ending
+
+
+def layout_of(shape: str) -> Layout:
+    if MARK not in shape or _NOISE.search(shape):
+        return Layout()
+    bar = _BAR.search(shape)
+    text = _without_calls(without_bars(shape))
+    pairs = _credible(_pairs(text), text)
+    fields = _fields(pairs, text, shape)
+    counters = {field.name: field for field in reversed(fields) if field.name in names.COUNTERS}
+    step = next((counters[name] for name in STEP_NAMES if name in counters), None)
+    epoch = counters.get("epoch")
+    if bar and bar["count"] and not (step or epoch):
+        step = Field("step", "", place_of(shape, bar.start("count")))
+    rank: Field | int | None = next((counters[name] for name in names.RANKS if name in counters), None)
+    if rank is None and (named := _RANK.search(text)):
+        rank = int(named[1][:9])
+    measured = tuple(field for field in fields if field not in (step, epoch) and field.name not in names.RANKS)
+    return Layout(measured, step, epoch, rank, bool(bar))
+
+
+def place_of(shape: str, at: int) -> int:
+    return 2 * shape.count(MARK, 0, at) + 1
+
+
+def without_bars(shape: str) -> str:
+    return _BAR.sub(lambda bar: "|".ljust(len(bar[0])), shape)
+
+
+def _without_calls(text: str) -> str:
+    """Blank out the likes of `Dropout(p=0.1)` and `Namespace(lr=3)`, but not `Result(loss=2)`."""
+    stop = 0
+    for call in _CALL.finditer(text):
+        if call.start() < stop:
+            continue
+        depth, stop = 1, call.end()
+        while depth and stop < len(text):
+            depth += {"(": 1, ")": -1}.get(text[stop], 0)
+            stop += 1
+        inside = text[call.end() : stop]
+        if "=" in inside and not any(names.is_quality(normalise(name)) for name in _ARGUMENT.findall(inside)):
+            text = text[: call.start()] + "|" * (stop - call.start()) + text[stop:]
+    return text
+
+
+def _pairs(text: str) -> list[_Pair]:
+    pairs: list[_Pair] = []
+    start = 0  # of the text that no pair has taken
+    for number in re.finditer(MARK, text):
+        at = number.start()
+        if at < start or (ending := numbers.ending(text, at + 1)) is None:
+            continue
+        name = names.name_before(text[start:at], bool(pairs))
+        if name is None and ending.unit.endswith(("/s", "/sec")) and ending.unit[0] != "/":  # 1200 tok/s
+            name = Name(normalise(ending.unit), at - start, "=", is_doubtful=True)
+        if name is None or (name.is_list and name.text not in names.COUNTERS and text[ending.stop :][:1] != "]"):
+            continue
+        if name.text in names.PHASES and name.sign != "=" and not _is_a_value(text, at, ending):
+            continue  # a label, as in `Train: 3 [50/100]`
+        pairs.append(_Pair(name, start + name.start, at, ending))
+        start = ending.stop
+    return pairs
+
+
+def _is_a_value(text: str, at: int, ending: Ending) -> bool:
+    return text[at - 1] == " " and not text[at + 1 :].lstrip().startswith(("[", "/", "- "))
+
+
+def _credible(pairs: list[_Pair], text: str) -> list[_Pair]:
+    """A doubtful pair counts if it stands by itself, in a line that has a step, an epoch or a loss."""
+    known = {pair.name.text for pair in pairs} - set(names.RANKS)
+    is_about_training = any(name in names.COUNTERS or names.is_quality(name) for name in known)
+    starts = {pair.start for pair in pairs}
+
+    def stands_alone(stop: int) -> bool:
+        return bool(_FIELD_END.match(text, stop)) or len(text) - len(text[stop:].lstrip()) in starts
+
+    return [
+        pair for pair in pairs if not pair.name.is_doubtful or (is_about_training and stands_alone(pair.ending.stop))
+    ]
+
+
+def _fields(pairs: list[_Pair], text: str, shape: str) -> list[Field]:
+    said = _SAID_PHASE.search(text)
+    phase, carried, tags, keys = "", "", [], []
+    fields: list[Field] = []
+    seen: collections.Counter[tuple[str, str]] = collections.Counter()
+    stop = 0
+    for pair in pairs:
+        name = pair.name.text
+        for label in _LABEL.finditer(text, stop, pair.start):
+            word = label[0].strip("[]'\": {").lower()
+            if word in names.PHASES:
+                phase = word
+            elif label["close"]:
+                phase, keys = "", keys[:-1]
+            elif label["key"]:
+                keys.append(word)
+            elif word not in names.LEVELS and not _RANK.search(label[0]):
+                tags.append(word)
+        stop = pair.ending.stop
+        if name in names.COUNTERS:
+            phase = pair.name.phase or phase
+        else:
+            carried = pair.name.phase or carried  # in `val loss 2 acc 0.9`, the accuracy is val's too
+        own = said[1].lower() if said else phase or (carried if names.is_quality(name) else "")
+        if pair.name.extra and any(other.name.text.endswith(f"_{name}") for other in pairs):
+            name = f"{pair.name.extra}_{name}"
+        extra = pair.name.extra if name == pair.name.text else ""
+        tag = "_".join(filter(None, ["" if names.has_phase(name) else own, *tags, *keys, extra]))
+        if pair.ending.unit == "s/it" and "time" not in name:  # tqdm turns it/s over when it is slow
+            name += "_s/it"
+        seen[name, tag] += 1
+        if name not in names.COUNTERS and seen[name, tag] > 1:
+            name += f"_{seen[name, tag]}"
+        fields.append(Field(name, tag, place_of(shape, pair.at), pair.ending.multiplier, pair.ending.divisor))
+    return fields
