@@ -12,13 +12,15 @@ from spin.doctor.findings import AllReduce, Finding
 from spin.doctor.probes import Probes
 from spin.errors import SpinError
 from spin.jobs.routes import find_routes
-from spin.reporter import human_size
+from spin.reporter import human_size, human_time
 from spin.transport.context import Context
 from spin_agent.shared.operations import start
 from spin_agent.shared.operations.doctor import Facts, Timing
 
 _CANCEL_DELAY = 2.0  # seconds for the other ranks to report errors, since the first to fail may not be the cause
 _SLOW_FOR_GPUS = 1e9
+_MODEL_BYTES = 4 * 124_439_808  # GPT-2's gradients, in float32
+_SEND_LESS = "send less: accumulate gradients, or see --compress and --sync_every in docs/examples.md."
 _REMEDIES = {
     "gloo": "torch connects on any port: let all traffic pass between nodes. GLOO_SOCKET_IFNAME picks the interface.",
     "nccl": "Put `NCCL_DEBUG: INFO` under `env:` and run a job to see more. NCCL_SOCKET_IFNAME picks the interface.",
@@ -52,16 +54,24 @@ def measure(context: Context, probes: Probes, ranks: Mapping[Node, Facts]) -> tu
     size, seconds = reports[nodes[0]]["size"], reports[nodes[0]]["seconds"]
     world = sum(counts)
     result = AllReduce(backend, world, size, seconds, size / seconds * 2 * (world - 1) / world)
-    detail = f"{human_size(result.bus_bandwidth)}/s bus bandwidth ({backend}, {world} ranks, {size >> 20} MiB)"
-    finding = Finding("all-reduce", "ok", detail)
-    if busy:
-        finding = Finding(
-            "all-reduce", "warning", detail, "GPUs may be in use, so NCCL was not tried: ask again later."
-        )
-    elif backend == "nccl" and result.bus_bandwidth < _SLOW_FOR_GPUS:
+    return [describe(result, gpus_busy=busy).on(*names)], result
+
+
+def describe(result: AllReduce, *, gpus_busy: bool) -> Finding:
+    seconds = result.seconds * _MODEL_BYTES / result.size
+    detail = (
+        f"{human_size(result.bus_bandwidth)}/s bus bandwidth ({result.backend}, {result.ranks} ranks,"
+        f" {result.size >> 20} MiB), so one all-reduce of a 124M model's gradients takes"
+        f" {human_time(seconds) if seconds >= 1 else f'{1000 * seconds:.0f} ms'}"
+    )
+    if gpus_busy:
+        return Finding("all-reduce", "warning", detail, "GPUs may be in use, so NCCL was not tried: ask again later.")
+    if result.bus_bandwidth >= _SLOW_FOR_GPUS:
+        return Finding("all-reduce", "ok", detail)
+    if result.backend == "nccl":
         remedy = "GPUs will wait for this link. If there is a faster one, set NCCL_SOCKET_IFNAME under `env:`."
-        finding = Finding("all-reduce", "warning", detail, remedy)
-    return [finding.on(*names)], result
+        return Finding("all-reduce", "warning", detail, f"{remedy} If not, {_SEND_LESS}")
+    return Finding("all-reduce", "ok", detail, f"If that is long beside a step, {_SEND_LESS}")
 
 
 def _run(context: Context, probes: Probes, counts: Mapping[Node, int], backend: str) -> dict[Node, Timing]:

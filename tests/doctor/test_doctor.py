@@ -5,8 +5,8 @@ import venv
 
 import pytest
 
-from spin.doctor import hardware, reach
-from spin.doctor.findings import CHECKS
+from spin.doctor import all_reduce, hardware, reach
+from spin.doctor.findings import CHECKS, AllReduce
 from spin_agent.doctor import host
 from tests.cluster import wait_until
 
@@ -31,9 +31,25 @@ def test_stock_hosts_pass_a_real_all_reduce_before_any_push_and_nothing_is_left(
     measured = result["all_reduce"]
     assert (measured["backend"], measured["ranks"]) == ("gloo", 2)
     assert measured["bus_bandwidth"] == pytest.approx(measured["size"] / measured["seconds"])
+    assert "one all-reduce of a 124M model's gradients takes" in rows(result, "all-reduce")[0][2]
     assert not ssh_world.job_processes()
     assert ssh_world.json("jobs")["jobs"] == []
     assert [list(ssh_world.workspace(node).iterdir()) for node in ssh_world.nodes] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "bus_bandwidth", "takes", "level", "advises"),
+    [
+        ("gloo", 2, 12.5e6, "39.8s", "ok", True),
+        ("nccl", 16, 12.5e6, "1m15s", "warning", True),  # a ring sends 2(n - 1) / n times the bytes
+        ("nccl", 2, 25e9, "20 ms", "ok", False),
+    ],
+)
+def test_the_bandwidth_becomes_the_time_for_a_real_model(backend, ranks, bus_bandwidth, takes, level, advises):
+    seconds = 2**24 / bus_bandwidth * 2 * (ranks - 1) / ranks
+    finding = all_reduce.describe(AllReduce(backend, ranks, 2**24, seconds, bus_bandwidth), gpus_busy=False)
+    assert finding.detail.endswith(f"takes {takes}") and finding.level == level
+    assert ("--sync_every" in (finding.remedy or "")) == advises
 
 
 def test_the_table_folds_equal_nodes_and_gives_a_remedy(world, stand_ins):
