@@ -18,11 +18,12 @@ _TIMEOUT = 900
 
 
 class Link(NamedTuple):
-    """Between the controller and the nodes. Among the nodes, the network is always as fast as the machine."""
+    """Between the controller and the nodes, or between two nodes. Every other link is as fast as the machine."""
 
     name: str
     rate: int | None = None  # Mbit/s
     delay: int | None = None  # ms, each way
+    between_nodes: bool = False
 
 
 NEAR = Link("near")
@@ -32,7 +33,7 @@ FAR = Link("far", rate=50, delay=20)
 class _Cluster(NamespaceCluster):
     def __init__(self, parent_folder, count, link):
         self._parent_folder = parent_folder
-        super().__init__(count, venv=sys.prefix, rate=link.rate, delay=link.delay)
+        super().__init__(count, venv=sys.prefix, rate=link.rate, delay=link.delay, slow_nodes=link.between_nodes)
 
 
 class Lab(World):

@@ -23,8 +23,9 @@ class NamespaceCluster(Cluster):
     (/srv), /tmp, /run and /dev/shm, and sees nothing of this machine's /tmp, /root or /home but the repository, the
     running Python, `venv` and the paths in `visible`. The controller sees all of this machine's files.
 
-    `rate` (Mbit/s, outgoing) and `delay` (ms, each way) apply to the controller's link. `user` names an unprivileged
-    login to use instead of root. `sshd_options` are lines of sshd_config, and win over the cluster's own.
+    `rate` (Mbit/s, outgoing) and `delay` (ms, each way) apply to the controller's link. With `slow_nodes`, the rate
+    is every node's instead, and the delay is the last node's. `user` names an unprivileged login to use instead of
+    root. `sshd_options` are lines of sshd_config, and win over the cluster's own.
     """
 
     _parent_folder = "/var/tmp"  # nodes need these files, and have a /tmp of their own
@@ -36,6 +37,7 @@ class NamespaceCluster(Cluster):
         venv=None,
         rate=None,
         delay=None,
+        slow_nodes=False,
         shared_home=False,
         user=None,
         shell="/bin/bash",
@@ -49,6 +51,7 @@ class NamespaceCluster(Cluster):
         self._venv = venv
         self._rate = rate
         self._delay = delay
+        self._slow_nodes = slow_nodes
         self._shared_home = shared_home
         self._shell = shell
         self._sshd_options = sshd_options
@@ -95,9 +98,9 @@ class NamespaceCluster(Cluster):
         """Run shell text as root inside the node, without ssh. Returns its output, and raises if it fails."""
         return self._machines[node].run(shell_text)
 
-    def sent(self):
-        """Bytes that the controller has put on the wire so far."""
-        return self._network.sent(CONTROLLER)
+    def sent(self, host=CONTROLLER):
+        """Bytes that the controller, or a node, has put on the wire so far."""
+        return self._network.sent(host)
 
     def cut(self, node):
         """Pull the cable of a node, or of CONTROLLER."""
@@ -145,10 +148,12 @@ class NamespaceCluster(Cluster):
         self._network = Network(self.root.name, self.names)
         self._cleanup.callback(self._network.remove)
         self._network.build()
+        slow = self.names if self._slow_nodes else [CONTROLLER]
         if self._rate:
-            self._network.limit_controller(self._rate)
+            for host in slow:
+                self._network.limit(host, self._rate)
         if self._delay:
-            self._network.delay_controller(self._delay, self.root / "wire")
+            self._network.delay(slow[-1], self._delay, self.root / "wire")
 
     def _add_machine(self, node):
         home = self.home(node)

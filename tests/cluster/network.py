@@ -52,16 +52,17 @@ class Network:
         for host, address in self.addresses.items():
             self._ip(host, f"address add {address}/16 dev eth0", "link set dev eth0 up", "link set dev lo up")
 
-    def limit_controller(self, megabits):
+    def limit(self, host, megabits):
+        """What the host sends."""
         bucket = f"tbf rate {megabits}mbit burst 128k latency 200ms"
-        run("tc", "-n", self.namespace(CONTROLLER), "qdisc", "add", "dev", "eth0", "root", *bucket.split())
+        run("tc", "-n", self.namespace(host), "qdisc", "add", "dev", "eth0", "root", *bucket.split())
 
-    def delay_controller(self, milliseconds, socket_path):
-        """Splice a slow wire into the controller's cable. It is in user space, as many kernels lack netem."""
+    def delay(self, host, milliseconds, socket_path):
+        """Splice a slow wire into one host's cable. It is in user space, as many kernels lack netem."""
         self._ip(
             SWITCH,
             "link add name br1 up type bridge",
-            f"link set dev {CONTROLLER} master br1",
+            f"link set dev {host} master br1",
             "tuntap add dev near mode tap",
             "link set dev near master br1 up",
             "tuntap add dev far mode tap",
