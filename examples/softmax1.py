@@ -13,6 +13,7 @@ One arm weighs values by softmax, the other by softmax1(x)_i = exp(x_i) / (1 + s
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from core import checkpoint, cli, corpus, gpt2_tokenizer, hub, log, replicas, tails, token_files
@@ -46,13 +47,14 @@ PRESETS: cli.Presets = {
 def init(world: World, args: Namespace) -> None:
     """Tokenize the corpus into train.bin and val.bin."""
     path = corpus.fetch(world, args.data)
-    with world.together(), locked(TRAIN_BIN):
+    with world.patiently(), locked(TRAIN_BIN):
         if world.leads_node:
-            text, tokenizer, sources = corpus.read(path), gpt2_tokenizer.load(args.tokenizer), {"text": sha256(path)}
-            boundary = len(text) * 9 // 10
+            tokenizer, sources = gpt2_tokenizer.load(args.tokenizer), {"text": sha256(path)}
+            boundary = sum(map(len, corpus.pieces(path))) * 9 // 10
+            training, val = token_files.split_at(corpus.pieces(path), boundary)
             log.metrics(
-                train_tokens=token_files.write(TRAIN_BIN, [tokenizer.encode_ordinary(text[:boundary])], sources),
-                val_tokens=token_files.write(VAL_BIN, [tokenizer.encode_ordinary(text[boundary:])], sources),
+                train_tokens=token_files.write(TRAIN_BIN, gpt2_tokenizer.encode(tokenizer, training), sources),
+                val_tokens=token_files.write(VAL_BIN, gpt2_tokenizer.encode(tokenizer, val), sources),
             )
 
 
@@ -109,7 +111,7 @@ def kurtosis(world: World, args: Namespace) -> None:
 
     tokens, arms = load_tokens(world, VAL_BIN), []
     saved = {name: checkpoint.load(path, mmap=True) for name, path in ARMS.items()}
-    if saved["softmax"]["config"] | {"softmax1": True} != saved["softmax1"]["config"]:
+    if replace(checkpoint.config_of(saved["softmax"]), softmax1=True) != checkpoint.config_of(saved["softmax1"]):
         raise UserError("the arms' models differ in more than the softmax", "Train both with the same flags")
     for name, arm in saved.items():
         model = checkpoint.restore_model(arm)

@@ -1,21 +1,25 @@
 """Train a character-level Transformer on Tiny Shakespeare, or on any text.
 
 python train.py --preset tiny
+python train.py --preset speedrun-cpu
 torchrun --nproc_per_node=8 train.py --data book.txt
 """
 
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from core import cli, corpus, log
 from core.batches import Tokens, Windows, split
 from core.model import GPT, GPTConfig
+from core.parallel import Parallelism
 from core.run import Run
 from core.sampling import generate
-from core.schedule import warmup_cosine
+from core.schedule import SCHEDULES
 from core.trainer import Recipe, Trainer
 from core.world import World
 
@@ -23,6 +27,10 @@ from core.world import World
 NANOGPT_RECIPE = {
     "learning_rate": 1e-3, "min_learning_rate": 1e-4, "warmup_steps": 100, "beta2": 0.99, "weight_decay": 0.1,
     "grad_clip": 1.0, "no_bias": True, "eval_every": 250,
+}
+SPEEDRUN_RECIPE = {
+    "arch": "modern", "optimizer": "muon", "schedule": "hold", "min_learning_rate": 0.0, "warmup_steps": 10,
+    "beta2": 0.95, "weight_decay": 0.1, "grad_clip": 1.0, "no_bias": True,
 }
 PRESETS: cli.Presets = {
     "full": {},
@@ -39,14 +47,33 @@ PRESETS: cli.Presets = {
         "layers": 6, "heads": 6, "width": 384, "feed_forward": 1536, "context": 256, "dropout": 0.2,
         "global_batch_size": 64, "steps": 5000,
     },
+    "speedrun-cpu": SPEEDRUN_RECIPE | {
+        "layers": 2, "heads": 4, "width": 64, "feed_forward": 256, "context": 32, "dropout": 0.0,
+        "global_batch_size": 24, "steps": 400, "learning_rate": 2e-2, "dtype": "float32",
+    },
+    "speedrun": SPEEDRUN_RECIPE | {
+        "layers": 6, "heads": 6, "width": 384, "feed_forward": 1536, "context": 256, "dropout": 0.2,
+        "global_batch_size": 64, "steps": 1000, "learning_rate": 4e-3, "warmup_steps": 50, "eval_every": 100,
+    },
 }
 # fmt: on
 
 
 def main(world: World, args: Namespace) -> None:
+    recipe = Recipe(
+        seed=args.seed,
+        dtype=args.dtype,
+        compile=args.compile,
+        optimizer=args.optimizer,
+        betas=(0.9, args.beta2),
+        weight_decay=args.weight_decay,
+        grad_clip=args.grad_clip,
+        parallelism=Parallelism.from_flags(args),
+    )
+
     path = corpus.fetch(world, args.data)
-    with world.together():
-        alphabet, tokens = encode(corpus.read(path))
+    with world.patiently():
+        alphabet, tokens = encode(path)
     log.metrics(corpus=str(path), characters=len(tokens), vocabulary=len(alphabet))
 
     global_batch = args.global_batch_size or args.batch_size * world.size
@@ -63,30 +90,26 @@ def main(world: World, args: Namespace) -> None:
         feed_forward=args.feed_forward,
         dropout=args.dropout,
         bias=not args.no_bias,
+        arch=args.arch,
     )
-    recipe = Recipe(
-        seed=args.seed,
-        dtype=args.dtype,
-        compile=args.compile,
-        betas=(0.9, args.beta2),
-        weight_decay=args.weight_decay,
-        grad_clip=args.grad_clip,
-    )
-    trainer = Trainer(world, GPT(config, args.seed), recipe)
+    with torch.device("meta"):  # no memory yet: the whole may not fit
+        model = GPT(config, args.seed)
+    trainer = Trainer(world, model, recipe)
     run = Run(trainer, args, args.checkpoint, alphabet)
 
     def report(*, sample: bool) -> None:
         log.metrics(step=trainer.steps_done, val_loss=trainer.evaluate(val.sweep()))
-        if sample and world.rank == 0:
+        if sample and (whole := trainer.whole_model()):
             prompt = [max(alphabet.find("\n"), 0)]
-            ids = generate(trainer.model, prompt, 256, temperature=0.8, seed=args.seed)
+            ids = generate(whole, prompt, 256, temperature=0.8, seed=args.seed)
             log.say("sample:\n" + "".join(alphabet[i] for i in ids))
 
+    schedule = SCHEDULES[args.schedule]
     last_step = args.steps or args.epochs * train.steps_per_epoch
     floor = args.learning_rate if args.min_learning_rate is None else args.min_learning_rate
     with run.until(last_step) as steps:
         for step in steps:
-            lr = warmup_cosine(step, peak=args.learning_rate, floor=floor, warmup=args.warmup_steps, total=last_step)
+            lr = schedule(step, peak=args.learning_rate, floor=floor, warmup=args.warmup_steps, total=last_step)
             result = trainer.step(train.shuffled(step), lr)
 
             if step % args.log_every == 0 or step in (1, last_step):
@@ -97,15 +120,25 @@ def main(world: World, args: Namespace) -> None:
     report(sample=True)
 
 
-def encode(text: str) -> tuple[str, Tokens]:
-    """The text's distinct characters in order, and the text as indices into them."""
-    code_points, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
-    return "".join(map(chr, code_points)), tokens
+def encode(path: Path) -> tuple[str, Tokens]:
+    """The text's distinct characters in order, and the text as indices into them, usually of one byte each."""
+
+    def code_points() -> Iterator[Tokens]:
+        return (np.frombuffer(piece.encode("utf-32-le"), dtype="<u4") for piece in corpus.pieces(path))
+
+    occurs = np.zeros(sys.maxunicode + 1, dtype=bool)
+    for piece in code_points():
+        occurs[piece] = True
+    alphabet = "".join(map(chr, occurs.nonzero()[0]))
+    index = (occurs.cumsum() - 1).astype(np.min_scalar_type(len(alphabet)))
+    return alphabet, np.concatenate([index[piece] for piece in code_points()])
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = cli.new_parser(__doc__)
     cli.add_training_flags(parser, PRESETS, dtype="bfloat16", checkpoint_every=500)
+    cli.add_recipe_flags(parser)
+    cli.add_parallel_flags(parser)
     flag = parser.add_argument
     flag("--data", help="a text file, .tgz or URL, instead of Tiny Shakespeare")
     flag("--checkpoint", type=Path, default="ckpt/shakespeare_transformer.pt", help="where each node saves")
@@ -121,7 +154,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     flag("--dropout", type=cli.fraction, default=0.1, help="on embeddings, attention and residuals")
     flag("--no_bias", action="store_true", help="leave biases out of linear layers and norms")
     flag("--learning_rate", type=cli.positive, default=3e-4, help="at its peak")
-    flag("--min_learning_rate", type=cli.positive_or_zero, help="decay to this along a cosine")
+    flag("--min_learning_rate", type=cli.positive_or_zero, help="decay to this")
+    flag("--schedule", choices=SCHEDULES, default="cosine", help="hold: stay at the peak, then decay in a line")
     flag("--warmup_steps", type=cli.count_or_zero, default=0, help="of linear warm-up")
     flag("--beta2", type=cli.fraction, default=0.999, help="AdamW's second beta")
     flag("--weight_decay", type=cli.positive_or_zero, default=0.01, help="on matrices")

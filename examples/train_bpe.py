@@ -8,9 +8,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from core import bpe, cli, corpus, log
 from core.batches import Windows, split
 from core.model import GPT, GPTConfig
+from core.parallel import Parallelism
 from core.run import Run
 from core.schedule import warmup_cosine
 from core.trainer import Recipe, Trainer
@@ -30,6 +33,18 @@ PRESETS: cli.Presets = {
 
 
 def main(world: World, args: Namespace) -> None:
+    recipe = Recipe(
+        seed=args.seed,
+        dtype=args.dtype,
+        compile=args.compile,
+        optimizer=args.optimizer,
+        betas=(0.9, 0.95),
+        weight_decay=args.weight_decay,
+        grad_clip=args.grad_clip,
+        micro_batches=args.grad_accum_steps,
+        parallelism=Parallelism.from_flags(args),
+    )
+
     text = find_text(world, args.dataset_name)
     tokenizer = bpe.load_tokenizer(world, text, args.vocab_size)
     tokens = bpe.load_tokens(world, tokenizer, text, Path(f"{args.dataset_name}_tokenized.bin"), rebuild=args.tokenize)
@@ -49,17 +64,11 @@ def main(world: World, args: Namespace) -> None:
         layers=args.layers,
         feed_forward=args.expansion * args.width,
         dropout=args.dropout,
+        arch=args.arch,
     )
-    recipe = Recipe(
-        seed=args.seed,
-        dtype=args.dtype,
-        compile=args.compile,
-        betas=(0.9, 0.95),
-        weight_decay=args.weight_decay,
-        grad_clip=args.grad_clip,
-        micro_batches=args.grad_accum_steps,
-    )
-    trainer = Trainer(world, GPT(config, args.seed), recipe)
+    with torch.device("meta"):  # no memory yet: the whole may not fit
+        model = GPT(config, args.seed)
+    trainer = Trainer(world, model, recipe)
     run = Run(trainer, args, Path(f"{args.model_dir}.pt"), pieces, numbered=True)
 
     with run.until(args.iters) as steps:
@@ -86,6 +95,8 @@ def find_text(world: World, dataset_name: str) -> Path:
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = cli.new_parser(__doc__)
     cli.add_training_flags(parser, PRESETS, dtype="bfloat16", checkpoint_every=5000)
+    cli.add_recipe_flags(parser)
+    cli.add_parallel_flags(parser)
     flag = parser.add_argument
     flag("--dataset_name", default=DEFAULT_DATASET, help="train on <dataset_name>.txt")
     flag("--tokenize", action="store_true", help="make <dataset_name>_tokenized.bin even if it is up to date")

@@ -6,6 +6,7 @@ By default it overfits one batch of Tiny Shakespeare. The ten losses are known, 
     python train_gpt2.py --gpus 8 --walk_data --batch_size 64 --sequence_length 1024 --dtype bfloat16 --compile
 """
 
+import itertools
 import os
 import sys
 from argparse import Namespace
@@ -19,7 +20,8 @@ from core import cli, corpus, gpt2_tokenizer, gpt2_weights, hardware, hub, log, 
 from core.batches import Windows
 from core.errors import UserError
 from core.files import locked, sha256
-from core.gpt2_tokenizer import END_OF_TEXT
+from core.gpt2_tokenizer import END_OF_TEXT, NEW_DOCUMENT
+from core.parallel import Parallelism
 from core.run import Run
 from core.sampling import generate
 from core.trainer import Recipe, Trainer
@@ -32,8 +34,10 @@ PRESETS: cli.Presets = {"full": {}, "tiny": {}}  # the default run is already sm
 
 
 def main(world: World, args: Namespace) -> None:
+    recipe = Recipe(seed=args.seed, dtype=args.dtype, compile=args.compile, parallelism=Parallelism.from_flags(args))
+
     text = corpus.fetch(world, args.data)
-    with world.together():
+    with world.patiently():
         tokenizer = gpt2_tokenizer.load(args.model)
         if world.leads_node:
             tokenize(tokenizer, text)
@@ -45,13 +49,13 @@ def main(world: World, args: Namespace) -> None:
     val = windows("validation", VAL_BIN)
     train = windows("training", TRAIN_BIN) if args.walk_data else None
 
-    with world.together():
+    with world.patiently():
         model = gpt2_weights.load(args.model)
     if args.sequence_length > model.config.context:
         raise UserError(f"{args.model} has only {model.config.context} positions", "Lower --sequence_length")
-    trainer = Trainer(world, model, Recipe(seed=args.seed, dtype=args.dtype, compile=args.compile))
+    trainer = Trainer(world, model, recipe)
     run = Run(trainer, args, args.checkpoint, vocabulary=hub.GPT2)
-    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    model_bytes = sum(4 * parameter.numel() for parameter in model.parameters())
     log.metrics(model_mib=model_bytes // 2**20, optimizer_mib=2 * model_bytes // 2**20)  # AdamW keeps two moments
 
     with run.until(args.num_iterations) as steps:
@@ -64,8 +68,8 @@ def main(world: World, args: Namespace) -> None:
     if train:
         val_loss = trainer.evaluate(val.consecutive(i + 1) for i in range(args.eval_batches))
         log.metrics(step=trainer.steps_done, val_loss=val_loss)
-    if world.rank == 0 and not args.skip_test:
-        ids = generate(model, [END_OF_TEXT], 16, temperature=1.0, top_k=40, seed=args.seed)
+    if not args.skip_test and (whole := trainer.whole_model()):
+        ids = generate(whole, [END_OF_TEXT], 16, temperature=1.0, top_k=40, seed=args.seed)
         log.say("sample:\n" + tokenizer.decode(ids))
 
 
@@ -77,12 +81,11 @@ def tokenize(tokenizer: Encoding, text: Path) -> None:
         if not fault:
             return
         log.note(f"a token file in {TRAIN_BIN.parent} is {fault}: tokenizing {text}")
-        *documents, last = corpus.read(text).split("\n\n")
-        tokens = []
-        for document in [*(document + "\n\n" for document in documents), last]:
-            tokens += [END_OF_TEXT, *tokenizer.encode_ordinary(document)]
-        token_files.write(VAL_BIN, [tokens[:VAL_TOKENS]], sources, llmc=True)
-        token_files.write(TRAIN_BIN, [tokens[VAL_TOKENS:]], sources, llmc=True)
+        pieces = (piece.replace("\n\n", "\n\n" + NEW_DOCUMENT) for piece in corpus.pieces(text))
+        tokens = gpt2_tokenizer.encode(tokenizer, itertools.chain([NEW_DOCUMENT], pieces))
+        val, train = token_files.split_at(tokens, VAL_TOKENS)
+        token_files.write(VAL_BIN, val, sources, llmc=True)
+        token_files.write(TRAIN_BIN, train, sources, llmc=True)
 
 
 def restart_under_torchrun(ranks: int) -> NoReturn:
@@ -95,6 +98,7 @@ def restart_under_torchrun(ranks: int) -> NoReturn:
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = cli.new_parser(__doc__)
     cli.add_training_flags(parser, PRESETS, dtype="float32", checkpoint_every=1000)
+    cli.add_parallel_flags(parser)
     length = cli.number(int, "a whole number from 1 to 1024", lambda value: 1 <= value <= 1024)
     flag = parser.add_argument
     flag("--data", help="a text file, .tgz or URL, instead of Tiny Shakespeare")

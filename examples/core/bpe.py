@@ -1,8 +1,10 @@
 """A SentencePiece tokenizer of the corpus's own, and the token file made with it."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from core import corpus, log, replicas, token_files
@@ -12,12 +14,13 @@ from core.files import atomic_write, locked, sha256
 from core.world import World
 
 TOKENIZER = Path("tokenizer.model")
+BATCH_CHARACTERS = 2**21
 
 
 def load_tokenizer(world: World, text: Path, vocab_size: int) -> SentencePieceProcessor:
     """Load tokenizer.model. If no node has one, rank 0 first trains it on `text`, for all."""
     if not replicas.replicate(world, TOKENIZER):
-        with world.together():
+        with world.patiently():
             if world.rank == 0:
                 _train(text, vocab_size)
         replicas.replicate(world, TOKENIZER)
@@ -32,16 +35,32 @@ def load_tokenizer(world: World, text: Path, vocab_size: int) -> SentencePiecePr
 
 def load_tokens(world: World, tokenizer: SentencePieceProcessor, text: Path, path: Path, *, rebuild: bool) -> Tokens:
     """Map the token file at `path`, which each node first makes from `text` if it must."""
-    with world.together():
+    with world.patiently():
         if world.leads_node:
             with locked(path):
                 sources = {"text": sha256(text), "tokenizer": sha256(TOKENIZER)}
                 if (fault := token_files.fault(path, sources)) or rebuild:
                     log.note(f"{path} is {fault or 'to be made again'}: tokenizing {text}")
-                    lines = (tokenizer.encode(line, add_eos=True) for line in _sentences(text))
-                    token_files.write(path, lines, sources)
+                    token_files.write(path, _encode(tokenizer, text), sources)
     replicas.confirm(world, path)
     return token_files.read(path)
+
+
+def _encode(tokenizer: SentencePieceProcessor, text: Path) -> Iterator[Tokens]:
+    """Lines go in batches, which SentencePiece spreads over all cores."""
+
+    def tokens(lines: list[str]) -> Tokens:
+        return np.fromiter(itertools.chain.from_iterable(tokenizer.encode(lines, add_eos=True)), np.int32)
+
+    batch, size = [], 0
+    for line in _sentences(text):
+        batch.append(line)
+        size += len(line)
+        if size >= BATCH_CHARACTERS:
+            yield tokens(batch)
+            batch, size = [], 0
+    if batch:
+        yield tokens(batch)
 
 
 def _sentences(text: Path) -> Iterator[str]:

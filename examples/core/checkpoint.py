@@ -52,8 +52,12 @@ def load(path: Path, *, mmap: bool = False) -> Checkpoint:
     return checkpoint
 
 
+def config_of(checkpoint: Checkpoint) -> GPTConfig:
+    return GPTConfig(**checkpoint["config"])  # a field that an older checkpoint lacks has its default
+
+
 def restore_model(checkpoint: Checkpoint) -> GPT:
-    model = GPT(GPTConfig(**checkpoint["config"]))
+    model = GPT(config_of(checkpoint))
     model.load_state_dict(checkpoint["model"])
     return model.eval()
 

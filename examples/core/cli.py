@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 
 from core import log, termination
 from core.errors import UserError
+from core.parallel import Parallelism
 from core.world import World, join, leave
 
 Presets = Mapping[str, Mapping[str, object]]  # each one overrides some of the flags' defaults
@@ -53,6 +55,30 @@ def add_training_flags(parser: argparse.ArgumentParser, presets: Presets, *, dty
     flag("--seed", type=count_or_zero, default=42, help="decides weights, batches, dropout and samples")
     flag("--checkpoint_every", type=count, default=checkpoint_every, help="steps between checkpoints")
     flag("--resume", action="store_true", help="continue from the newest checkpoint on any node")
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern: rotary, RMSNorm, QK-norm, squared ReLU")
+    flag(
+        "--optimizer",
+        choices=["adamw", "muon"],
+        default="adamw",
+        help="muon: for the blocks' matrices; AdamW for the rest",
+    )
+
+
+def add_parallel_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("models larger than one GPU").add_argument
+    flag("--parallel", choices=["ddp", "fsdp", "hsdp"], help="fsdp shards over all ranks, and hsdp within each node")
+    flag("--activation_checkpointing", action="store_true", help="save memory by computing each block twice")
+    flag = parser.add_argument_group("slow links").add_argument
+    flag("--compress", choices=["bf16", "powersgd"], help="send gradients in 16 bits, or as low-rank factors")
+    flag("--powersgd_rank", type=count, help="of those factors")
+    flag("--sync_every", type=count, help="steps that each node takes alone, between outer steps (DiLoCo)")
+    flag("--outer_lr", type=positive, help="learning rate of the outer steps")
+    flag("--outer_momentum", type=fraction, help="their Nesterov momentum")
+    parser.set_defaults(**asdict(Parallelism()))
 
 
 def apply_preset(parser: argparse.ArgumentParser, presets: Presets, chosen: str | None) -> None:

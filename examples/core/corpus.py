@@ -3,9 +3,10 @@
 import codecs
 import hashlib
 import io
+import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from pydoc_data.topics import topics
 from typing import IO
@@ -23,6 +24,9 @@ SHAKESPEARE = DATA / "input.txt"
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 PYTHON_REFERENCE = DATA / "python_reference.txt"
+
+Cut = Callable[[IO[str]], Iterator[str]]
+_UP_TO_A_WORDS_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
 class DownloadFailed(UserError):
@@ -64,7 +68,7 @@ def _download_on_any_node(world: World, url: str, path: Path, sha256: str | None
     if replicate(world, path):
         return
     failure = None
-    with world.together():
+    with world.patiently():
         try:
             if world.leads_node:
                 download(url, path, sha256)
@@ -74,30 +78,42 @@ def _download_on_any_node(world: World, url: str, path: Path, sha256: str | None
         raise DownloadFailed(*world.broadcast(failure).args)
 
 
-def read(path: Path) -> str:
-    text = "".join(lines(path))
-    if not text.strip():
+def pieces(path: Path, size: int = 2**18) -> Iterator[str]:
+    """Stream the text in pieces of about `size` characters. Each ends with a word, so none cuts a token."""
+    rest, empty = "", True
+    for block in _read(path, lambda text: iter(lambda: text.read(size), "")):
+        empty &= block.isspace()
+        if words := _UP_TO_A_WORDS_END.match(block):
+            yield rest + words[0]
+            rest = block[words.end() :]
+        else:
+            rest += block
+    if empty:
         raise UserError(f"the corpus {path} is empty", "Give a file that holds text")
-    return text
+    yield rest
 
 
 def lines(path: Path) -> Iterator[str]:
+    return _read(path, iter)
+
+
+def _read(path: Path, cut: Cut) -> Iterator[str]:
     """Stream a text file, or each file of a .tgz in turn. BOMs are dropped, and every line ending becomes \\n."""
     if not path.name.endswith((".tgz", ".tar.gz")):
         with path.open("rb") as file:
-            yield from _decode(file, str(path))
+            yield from _decode(file, str(path), cut)
         return
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 hidden = PurePosixPath(member.name).name.startswith(".")
                 if member.isfile() and not hidden and (content := archive.extractfile(member)):
-                    yield from _decode(content, f"{member.name} in {path}")
+                    yield from _decode(content, f"{member.name} in {path}", cut)
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole tar archive", "Delete it and fetch it again") from error
 
 
-def _decode(file: IO[bytes], name: str) -> Iterator[str]:
+def _decode(file: IO[bytes], name: str, cut: Cut) -> Iterator[str]:
     is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     file.seek(0)
     not_text = UserError(
@@ -105,9 +121,9 @@ def _decode(file: IO[bytes], name: str) -> Iterator[str]:
     )
     try:
         with io.TextIOWrapper(file, encoding="utf-16" if is_utf16 else "utf-8-sig") as text:
-            for line in text:
-                if "\0" in line:  # UTF-16 without its BOM passes for UTF-8, with a NUL beside each letter
+            for part in cut(text):
+                if "\0" in part:  # UTF-16 without its BOM passes for UTF-8, with a NUL beside each letter
                     raise not_text
-                yield line
+                yield part
     except UnicodeError as error:
         raise not_text from error

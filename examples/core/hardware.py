@@ -12,11 +12,11 @@ from core.model import GPT
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def usable_dtype(name: str, device: torch.device) -> torch.dtype:
+def usable_dtype(name: str, device: torch.device) -> str:
     if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         log.say("this GPU has no bfloat16: using float16")
-        return torch.float16
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+        return "float16"
+    return name
 
 
 def peak_flops(device: torch.device) -> float | None:
@@ -26,8 +26,9 @@ def peak_flops(device: torch.device) -> float | None:
 
 def flops_per_token(model: GPT, length: int) -> int:
     """Forward and backward: 6 for each weight that is multiplied, plus attention's two products."""
-    weights = model.count_parameters() - model.positions.weight.numel()
-    return 6 * weights + 12 * model.config.layers * model.config.width * length
+    config = model.config
+    only_looked_up = (config.vocab_size if config.modern else config.context) * config.width
+    return 6 * (model.count_parameters() - only_looked_up) + 12 * config.layers * config.width * length
 
 
 def peak_memory_mib(device: torch.device) -> int:

@@ -3,7 +3,8 @@
 import os
 import sys
 
-FORMATS = {"loss": ".6f", "val_loss": ".6f", "grad_norm": ".4f", "lr": ".3e", "ms": ".1f", "tokens_per_s": ".0f"}
+FORMATS = {"loss": ".6f", "val_loss": ".6f", "grad_norm": ".4f", "lr": ".3e"}
+FORMATS |= {"ms": ".1f", "tokens_per_s": ".0f", "network_wait": ".2f"}
 
 
 def say(message: str) -> None:

@@ -15,7 +15,7 @@ class Terminated(Exception):
 
 
 @contextmanager
-def deferred(rescue: Callable[[], None]) -> Iterator[threading.Event]:
+def deferred(rescue: Callable[[], None], patience: float = PATIENCE_SECONDS) -> Iterator[threading.Event]:
     """Turn TERM into an event that the block can act on. If it has not ended soon after, call `rescue` and exit.
 
     Python runs signal handlers on the main thread, between bytecodes, and a blocked collective never gets there. But
@@ -29,7 +29,7 @@ def deferred(rescue: Callable[[], None]) -> Iterator[threading.Event]:
         while numbers := os.read(read_end, 64):
             if signal.SIGTERM in numbers:
                 received.set()
-                if not finished.wait(PATIENCE_SECONDS):
+                if not finished.wait(patience):
                     try:
                         rescue()
                     finally:

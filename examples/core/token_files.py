@@ -4,9 +4,11 @@ Beside each lies a receipt, `<name>.json`, with the file's hash and what it was 
 damaged file is noticed.
 """
 
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,13 +20,14 @@ TOKEN = np.dtype("<u2")
 LLMC_MAGIC, LLMC_VERSION, LLMC_HEADER_BYTES = 20240520, 1, 1024
 
 Sources = dict[str, str]  # what went into a token file, by name and hash
+Piece = TypeVar("Piece", str, Tokens)
 
 
 def receipt_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def write(path: Path, pieces: Iterable[Sequence[int]], sources: Sources, *, llmc: bool = False) -> int:
+def write(path: Path, pieces: Iterable[Sequence[int] | Tokens], sources: Sources, *, llmc: bool = False) -> int:
     """Stream `pieces` into `path`, and return the number of tokens."""
     count = 0
     with atomic_write(path) as file:
@@ -45,6 +48,22 @@ def write(path: Path, pieces: Iterable[Sequence[int]], sources: Sources, *, llmc
     with atomic_write(receipt_path(path)) as file:
         file.write(json.dumps({"sha256": sha256(path), "sources": sources}).encode())
     return count
+
+
+def split_at(pieces: Iterable[Piece], count: int) -> tuple[Iterator[Piece], Iterator[Piece]]:
+    """A stream's first `count` tokens or characters, and the rest. Read them in that order."""
+    remaining = iter(pieces)
+    left_over: list[Piece] = []
+
+    def head(wanted: int) -> Iterator[Piece]:
+        for piece in remaining:
+            yield piece[:wanted]
+            if len(piece) >= wanted:
+                left_over.append(piece[wanted:])
+                return
+            wanted -= len(piece)
+
+    return head(count), itertools.chain(left_over, remaining)
 
 
 def fault(path: Path, sources: Sources | None = None) -> str | None:
@@ -69,4 +88,5 @@ def read(path: Path, *, llmc: bool = False) -> Tokens:
 
 
 def _llmc_header(count: int) -> bytes:
+    count = min(count, 2**31 - 1)  # all that the field holds; `read` goes by the file's size
     return np.array([LLMC_MAGIC, LLMC_VERSION, count], "<i4").tobytes().ljust(LLMC_HEADER_BYTES, b"\0")

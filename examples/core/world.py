@@ -6,9 +6,10 @@ Every method is a collective: all ranks call it, in the same order. Plain `pytho
 import gc
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -30,6 +31,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    group: dist.ProcessGroup | None = None  # None for all the job's ranks
 
     @property
     def leads_node(self) -> bool:
@@ -40,23 +42,46 @@ class World:
         """Every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def broadcast(self, value: T | None, source: int = 0) -> T:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=source)
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
         return cast(T, box[0])
 
     def sum(self, value: float | torch.Tensor) -> float:
         total = torch.as_tensor(value).to(self.device, torch.float64, copy=True)
         if self.size > 1:
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=self.group)
         return total.item()
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag) > 0
+
+    def any_later(self, flag: bool) -> Callable[[], bool]:
+        """Like `any`, but only the function that it returns waits for the network."""
+        total = torch.tensor(float(flag), device=self.device)
+        work = dist.all_reduce(total, group=self.group, async_op=True) if self.size > 1 else None
+
+        def answer() -> bool:
+            if work:
+                work.wait()
+            return total.item() > 0
+
+        return answer
+
+    def ranks_by_node(self) -> list[range]:
+        firsts = [rank for rank, leads in enumerate(self.gather(self.leads_node)) if leads]
+        return [range(first, end) for first, end in zip(firsts, [*firsts[1:], self.size], strict=True)]
+
+    def my_node(self) -> tuple[int, "World"]:
+        """This node's number, and the world of its ranks alone."""
+        nodes = self.ranks_by_node()
+        number = next(number for number, ranks in enumerate(nodes) if self.rank in ranks)
+        groups = [dist.new_group(list(ranks)) if len(ranks) > 1 else None for ranks in nodes]  # all must make each
+        return number, replace(self, rank=self.local_rank, size=len(nodes[number]), group=groups[number])
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -76,6 +101,19 @@ class World:
             if error_there:
                 where = "" if all(failures) else f"on rank {rank}, "
                 raise UserError(where + error_there.cause, error_there.next_step)
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """`together`, for work that may outlast the usual timeout of a collective: 10 minutes on NCCL, 30 on gloo."""
+        if self.size == 1:
+            with self.together():
+                yield
+            return
+        patient = replace(self, group=dist.new_group(timeout=timedelta(days=7)))
+        patient.gather(None)  # NCCL connects at the first use, with a timeout of its own
+        with patient.together():
+            yield
+        dist.destroy_process_group(patient.group)
 
 
 def join() -> World:

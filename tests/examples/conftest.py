@@ -23,7 +23,8 @@ sys.path.insert(0, str(EXAMPLES))  # as `python train.py` has it
 
 @pytest.fixture(scope="session")
 def fork_server():
-    FORKS.set_forkserver_preload(["torch._dynamo", "requests", "huggingface_hub.file_download", "psutil", "pytest"])
+    of_torch = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+    FORKS.set_forkserver_preload([*of_torch, "requests", "huggingface_hub.file_download", "psutil", "pytest"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")  # read once, at import
         patch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)
@@ -68,8 +69,8 @@ def start(fork_server, offline, tmp_path, device):
     if device == "cuda":
         defaults |= first_gpu.ENV
 
-    def start(command, *nodes, env=None, torchrun=0):
-        jobs.append(Job([tmp_path / node for node in nodes], command, env=defaults | (env or {}), torchrun=torchrun))
+    def start(command, *nodes, env=None, **layout):
+        jobs.append(Job([tmp_path / node for node in nodes], command, env=defaults | (env or {}), **layout))
         return jobs[-1]
 
     yield start

@@ -2,6 +2,7 @@
 
 With `torchrun=N`, each node is a real torchrun with N workers. Otherwise each is one rank, given the variables that
 torchrun would give it and forked from a server that has already imported torch, which saves ten seconds a job.
+With `per_node=N`, each N of those ranks in a row make one node, and should be given one folder.
 """
 
 import multiprocessing.connection
@@ -26,8 +27,14 @@ PATIENCE_SECONDS = 280
 on_every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+def case(*values, slow=True, gpu=False):
+    """Parameters that begin with `device`. A case for the GPU must have one rank on each node."""
+    on_cpu = pytest.param("cpu", *values, marks=[pytest.mark.slow] * slow)
+    return [on_cpu, pytest.param("cuda", *values, marks=pytest.mark.gpu)] if gpu else [on_cpu]
+
+
 class Job:
-    def __init__(self, folders, command, *, env=None, torchrun=0):
+    def __init__(self, folders, command, *, env=None, torchrun=0, per_node=1):
         port, count = free_port(), len(folders)
         self.folders = folders
         self._logs = [folder.with_name(f"{folder.name}.{port}.log") for folder in folders]
@@ -42,6 +49,7 @@ class Job:
                 argv = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", *flags.split(), *argv]
             elif count > 1:
                 variables |= {"RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+                variables |= {"LOCAL_RANK": rank % per_node}
             environment = {name: str(value) for name, value in (os.environ | variables | (env or {})).items()}
             self._processes.append(FORKS.Process(target=_be_node, args=(folder, log, argv, environment)))
             self._processes[-1].start()

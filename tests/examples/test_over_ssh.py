@@ -8,7 +8,7 @@ import torch
 
 import spin
 from tests.cluster import wait_until
-from tests.examples import gpt2_reference
+from tests.examples import gpt2_reference, workloads
 from tests.world import SPINCTL
 
 TRAIN = ["train.py", "--preset", "tiny", "--dropout", "0", "--global_batch_size", "8", "--log_every", "1"]
@@ -73,6 +73,37 @@ def test_a_job_that_loses_its_first_node_ends_with_the_losses_of_an_unbroken_one
     assert (info["attempt"], [node["name"] for node in info["nodes"]]) == (1, ["node2", "node1"])
     resumed = values(world.spin("logs", job, "--nodes", "node2").stdout)
     assert 10 < min(resumed) < 300 and resumed == {step: unbroken[step] for step in range(min(resumed), 301)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--parallel fsdp", "--sync_every 4"])
+def test_a_sharded_run_survives_the_loss_of_a_node_and_its_disk(own_world, start, give, text, flags):
+    world = own_world(3)
+    world.configure(nodes=["node0", "node1"], spares=["node2"], lost_after="4s")
+    with_examples(world, text)
+    command = f"{workloads.TRAIN} --data corpus.txt --dropout 0.1 --checkpoint_every 150 {flags} --steps"
+
+    job = world.detach(
+        "--all", "--push", "--restarts", "1", "--grace", "3", "--", "torchrun", *command.split(), "1000000"
+    )
+
+    def is_safe():
+        saves = world.json("jobs", job)["saves"] or {}
+        return saves.get("copies") == 2 and saves["files"] >= 4  # two shards, .metadata and index.pt
+
+    def losses_on_the_spare():
+        return values(world.spin("logs", job, "--nodes", "node2").stdout)
+
+    wait_until(is_safe, "a safe save", timeout=180)
+    world.cluster.crash("node0")
+    shutil.rmtree(world.workspace("node0"))
+    wait_until(lambda: len(losses_on_the_spare()) > 20, "the spare to train", timeout=180)
+    resumed = dict(list(losses_on_the_spare().items())[:20])
+    world.spin("stop", job)
+
+    give("a", "corpus.txt", text)
+    unbroken = start(f"{command} {max(resumed)}", "a", "b").succeeds().values()
+    assert min(resumed) > 150 and resumed.items() <= unbroken.items()
 
 
 @pytest.mark.slow

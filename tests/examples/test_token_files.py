@@ -33,3 +33,9 @@ def test_each_fault_is_named(tmp_path):
     assert token_files.fault(path, sources) == "truncated or damaged"
     token_files.receipt_path(path).unlink()
     assert token_files.fault(path, sources) == "of unknown origin"
+
+
+@pytest.mark.parametrize("count", range(8))
+def test_a_stream_splits_at_any_place(count):
+    head, tail = token_files.split_at(["ab", "", "cde", "f"], count)
+    assert ("".join(head), "".join(tail)) == ("abcdef"[:count], "abcdef"[count:])

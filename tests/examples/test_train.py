@@ -49,11 +49,12 @@ def test_two_nodes_with_one_home_folder_share_a_download(start, web):
         (b"\xff\xd8\xff\xe0", "", "neither UTF-8 nor UTF-16"),
         ("ab" * 100, "--global_batch_size 5", "batch of 5 cannot be divided among 2 ranks"),
         ("ab" * 100, "--heads 3", "width of 16 cannot be divided among 3 heads"),
+        ("ab" * 100, "--arch modern --heads 16", "rotary positions turn pairs of channels, and each head has 1"),
         ("ab" * 100, "--learning_rate 1e30", "diverged at step"),
         ("ab" * 100, "--checkpoint corpus.txt/model.pt", "cannot write corpus.txt/model.pt"),
         ("ab" * 100, "--steps 1$NODE_RANK", "--steps is 10 on rank 0 and 11 on rank 1"),
     ],
-    ids=["missing", "empty", "short", "binary", "batch", "heads", "diverges", "unwritable", "flags"],
+    ids=["missing", "empty", "short", "binary", "batch", "heads", "rotary", "diverges", "unwritable", "flags"],
 )
 def test_bad_input_is_a_clear_error_on_every_rank(start, give, content, flags, message):
     if content is not None:

@@ -29,3 +29,11 @@ def test_leaving_ends_the_threads_that_could_abort_the_exit():
     env = os.environ | rank | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=EXAMPLES, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_ranks_wait_for_long_work_beyond_the_timeout(start):
+    script = "../tests/examples/slow_leader.py"
+    patient, hasty = start(f"{script} patiently", "a", "b"), start(f"{script} together", "c", "d")
+    patient.succeeds()
+    assert hasty.exit_code(1) == 1 and "Timed out" in hasty.output(1)

@@ -6,6 +6,11 @@ import torch
 
 SHAPE = "--preset tiny --layers 1 --heads 2 --width 16 --context 8"
 
+# train.py, for any number of ranks up to four. Like a Workload, it never leaves its warm-up.
+TRAIN = f"train.py {SHAPE} --feed_forward 32 --global_batch_size 12 --log_every 1"
+TRAIN += " --learning_rate 2000 --warmup_steps 1000000"
+CHECKPOINT, SHARDS = "ckpt/shakespeare_transformer.pt", "ckpt/shakespeare_transformer.shards"
+
 
 @dataclass
 class Workload:
@@ -23,3 +28,9 @@ class Workload:
 
 def saved(job, workload, node=0):
     return torch.load(job.folders[node] / workload.checkpoint, weights_only=True)
+
+
+def merged(start, job):
+    """The ordinary file that the nodes of a finished TRAIN job make of its shards."""
+    start(f"merge_shards.py {SHARDS}", *dict.fromkeys(folder.name for folder in job.folders)).succeeds()
+    return torch.load(job.folders[0] / CHECKPOINT, weights_only=True)

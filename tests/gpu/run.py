@@ -17,6 +17,7 @@ MODULES = [
 ]
 # Named, because the other files import more. The launcher's tests look at who holds the GPU, so they run alone.
 EXAMPLES = [f"tests/examples/test_{name}.py" for name in ("bfloat16", "workloads", "run", "model")]
+EXAMPLES += ["tests/examples/test_parallel.py", "tests/examples/test_slow_links.py"]
 SUITES = [["tests/gpu"], ["--numprocesses=6", "--maxschedchunk=1", *EXAMPLES]]
 TOTAL_SECONDS, TEST_SECONDS = 460, 120
 
