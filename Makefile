@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-clusters test-frameworks test-gpu lint bench chaos plants reference FORCE
+.PHONY: demo test test-slow test-clusters test-frameworks test-gpu lint bench bench-gpu chaos plants reference FORCE
 
 demo: .venv/.train
 	$(BIN)/spinctl demo
@@ -31,6 +31,9 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q spin agent
 	$(BIN)/python -m benchmarks
+
+bench-gpu: .venv/.bench
+	$(BIN)/python -m benchmarks.training --gpu
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos

@@ -22,12 +22,14 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))  # a folder of scripts, not an installed package
 
+from core import hardware
 from core.batches import Batch
 from core.model import GPT, GPTConfig
 from core.trainer import Recipe, Trainer
 from core.world import World
 
 TARGET = 1.1
+H100_GOAL = 400_000  # tokens a second
 LEARNING_RATE = 1e-4
 WARM_UP_STEPS = 2
 
@@ -58,8 +60,8 @@ GPU_SHAPES = {
 }
 
 
-def our_step(shape: Shape, batch: Batch) -> Step:
-    config = GPTConfig(
+def our_config(shape: Shape) -> GPTConfig:
+    return GPTConfig(
         vocab_size=shape.vocab_size,
         context=shape.length,
         width=shape.width,
@@ -69,9 +71,12 @@ def our_step(shape: Shape, batch: Batch) -> Step:
         bias=True,  # biases and the tanh make it GPT-2's architecture exactly
         tanh_gelu=True,
     )
+
+
+def our_step(shape: Shape, batch: Batch) -> Step:
     recipe = Recipe(weight_decay=0.01, dtype="bfloat16" if shape.on_gpu else "float32", compile=shape.on_gpu)
     with redirect_stdout(io.StringIO()):
-        trainer = Trainer(World(device=batch[0].device), GPT(config), recipe)
+        trainer = Trainer(World(device=batch[0].device), GPT(our_config(shape)), recipe)
     return lambda: trainer.step(batch, LEARNING_RATE)
 
 
@@ -120,6 +125,13 @@ def measure(shape: Shape) -> tuple[float, float]:
     return ours, theirs
 
 
+def utilisation(shape: Shape, tokens_per_s: float, peak_flops: float) -> float:
+    """MFU. Both models have one architecture, and so one count of operations."""
+    with torch.device("meta"):
+        model = GPT(our_config(shape))
+    return tokens_per_s * hardware.flops_per_token(model, shape.length) / peak_flops
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", action="append", choices=SHAPES, help="measure only this; may be repeated")
@@ -142,6 +154,14 @@ def main() -> int:
         verdict = "" if ours >= TARGET * theirs else f"  below the target of {TARGET}"
         missed |= bool(verdict)
         print(f"{name:<12}{ours:>12.0f}{theirs:>14.0f}{ours / theirs:>8.2f}{verdict}", flush=True)
+        if peak := hardware.peak_flops(torch.device("cuda" if args.gpu else "cpu")):
+            our_mfu, their_mfu = (utilisation(shapes[name], speed, peak) for speed in (ours, theirs))
+            print(f"{'  MFU':<12}{our_mfu:>12.1%}{their_mfu:>14.1%}")
+        elif args.gpu:
+            print("no MFU: this GPU's peak is not in PEAK_TFLOPS, in examples/core/hardware.py")
+        if "H100" in processor and ours < H100_GOAL:
+            print(f"below the goal of {H100_GOAL} tokens a second on an H100")
+            missed = True
     return int(missed)
 
 
