@@ -19,6 +19,8 @@ from spin_agent.shared.ranks.wording import name_place
 
 _CLOCK_READINGS = 4
 _GOOD_CLOCK = 0.001  # seconds of error that need no further reading
+_NONE_YET = "no rank has started, or its Python runs without Spin's hook"
+_NONE_KEPT = "the job is not running, and its ranks are kept only if they stood still when it ended"
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,12 @@ def examine_nodes(context: Context, job: str, nodes: Sequence[Node], depth: Dept
     if judgement.wants_profile:
         survey = _Survey(context, job, nodes, "profile")
         judgement = judge(survey.evidence, survey.clocks, has_failed)
+    absence = [] if survey.evidence or survey.problems else [_NONE_KEPT if survey.quiet is None else _NONE_YET]
     return Ranks(
         job=job,
         ranks=[_rank(one, judgement) for one in sorted(survey.evidence, key=lambda one: one["rank"])],
         finding=judgement.finding and Finding(*judgement.finding),
-        notes=[*survey.problems, *judgement.notes],
+        notes=[*survey.problems, *absence, *judgement.notes],
         quiet=survey.quiet,
         unreachable=survey.unreachable,
     )

@@ -41,3 +41,10 @@ def test_a_job_without_torch_shows_its_stacks_and_no_finding(local_world):
         "no rank has a torch.distributed process group, so there are only stacks to show",
         "no finding",
     )
+
+
+def test_a_job_without_ranks_says_why_it_shows_none(local_world):
+    job = start(local_world, "--", "sh", "-c", "echo up; sleep 600")
+    assert local_world.json("ranks")["notes"] == ["no rank has started, or its Python runs without Spin's hook"]
+    local_world.spin("stop", job)
+    assert local_world.json("ranks")["notes"][0].startswith("the job is not running")

@@ -51,7 +51,10 @@ def start(bench):
 
 
 def finding_of(job):
-    return wait_until(lambda: job.ranks().finding, "a finding", 90)
+    wait_until(lambda: job.ranks().finding or job.info().is_over, "a finding", 90)
+    found = job.ranks()
+    assert found.finding, (found, job.info().cause)
+    return found.finding
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,13 @@ def test_jitter_and_work_on_rank_0_now_and_then_are_not_slowness(seed):
     assert job.judge().finding is None
 
 
+def test_a_rank_that_was_slow_is_not_named_while_the_job_stands_still():
+    job = Job().train(20, {1: 0.05})
+    assert blamed(job.judge()) == ("slow", [1])
+    job.stand_still(5)
+    assert job.judge().finding is None
+
+
 def test_a_metric_every_few_steps_does_not_change_the_pace():
     job = Job()
     for _ in range(8):

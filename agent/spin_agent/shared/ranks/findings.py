@@ -8,6 +8,7 @@ from spin_agent.shared.ranks import hangs, stragglers
 from spin_agent.shared.ranks.evidence import Clock, Finding, RankEvidence
 from spin_agent.shared.ranks.wording import name_place, name_ranks
 
+_STALE_AFTER = 3.0  # seconds
 _NO_RECORDER = (
     "torch's Flight Recorder cannot be read on {}, so this falls back to stacks, and cannot find a slow rank. "
     "It needs a recent torch, and TORCH_FR_BUFFER_SIZE above 0"
@@ -37,8 +38,8 @@ def judge(evidence: Iterable[RankEvidence], clocks: Mapping[str, Clock], has_fai
         notes.append(_NO_GROUP)
 
     finding, note = hangs.find(ranks, has_failed)
-    # After a long standstill, the last steps say nothing about the present.
-    if finding or any(one["still"] > max(hangs.PATIENCE, 2 * (one["step"] or 0)) for one in ranks.values()):
+    # In a standstill the last steps say nothing about the present, and a profile would show the wrong line.
+    if finding or any(one["still"] > max(_STALE_AFTER, 2 * (one["step"] or 0)) for one in ranks.values()):
         slow = stragglers.Stragglers({})
     else:
         slow = stragglers.find(ranks, clocks)
