@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.cluster import wait_until
+from tests.warm.support import await_parents
 
 from .. import peers, trees
 from ..lab import FAR, PROGRAMS, Lab
@@ -54,11 +54,8 @@ def by_hand(lab, command, flags=""):
 
 
 def warm_up(lab, command, *options):
-    def is_loaded():
-        return not any(one["loading"] for node in lab.json("status")["nodes"] for one in node["warm"])
-
     with_spin(lab, command, *options)
-    wait_until(is_loaded, "the imports", 300)
+    await_parents(lab)
 
 
 def last_step(output, script, count):
@@ -92,15 +89,15 @@ def edit(settings, what, command, script="first_step.py", count=2):
 
 @benchmark("watch", repeats=3)
 def watch(settings):
-    """From a save to the first optimizer step on every rank, under `run --watch`."""
+    """From a save to the first optimizer step on every rank, under `run --watch`, which stops the last job."""
 
     def read_run():
-        lines = []
-        for line in watcher.stdout:
-            if "waiting for the next save" in line:
-                break
-            lines.append(line)
-        return "".join(lines)
+        output = ""
+        while output.count("stepped") < 2:
+            line = watcher.stdout.readline()
+            check(line and "waiting for the next save" not in line, f"the job ended:\n{output}")
+            output += line
+        return output
 
     def time_save():
         time.sleep(_BETWEEN_RUNS)
@@ -113,12 +110,21 @@ def watch(settings):
         warm_up(lab, _DDP)
         # By hand first, since those edits would set the watcher to work beside it.
         (theirs,) = interleave(settings.repeats, lambda: time_edit(script, 2, lambda: by_hand(lab, _DDP)))
-        watcher = lab.start("run", "--watch", "--all", "--", "torchrun", script.name, stderr=subprocess.STDOUT)
+        watcher = lab.start(
+            "run", "--watch", "--all", "--", "torchrun", script.name, "forever", stderr=subprocess.STDOUT
+        )
         read_run()
         (ours,) = interleave(settings.repeats, time_save)
         watcher.send_signal(signal.SIGINT)
         watcher.wait()
-    yield Row("save to first step, `run --watch`, 2 nodes, far", "s", ours, BY_HAND, theirs, ratio_at_most(0.25))
+    yield Row(
+        "save to first step, `run --watch` on a running job, 2 nodes, far",
+        "s",
+        ours,
+        BY_HAND,
+        theirs,
+        ratio_at_most(0.25),
+    )
 
 
 @benchmark("crash", repeats=3)
@@ -134,7 +140,7 @@ def crash(settings):
         return max(steps) - crashed
 
     # torchrun's workers would otherwise find the last attempt's addresses in the store that they share with it.
-    restarting = f"rm -f crashed; TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 {_DDP} crash"
+    restarting = f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 {_DDP} crash"
     with filled_lab() as lab:
         warm_up(lab, _DDP, "--restarts", "1")
         ours, theirs = interleave(

@@ -1,13 +1,12 @@
 """DDP with AdamW. Each rank reports its first step: when, and the size of this file, which each edit changes.
 
-With `crash`, rank 1 dies after its first step, unless that has happened before in this folder.
+With `crash`, rank 1 dies after its first step, unless it has been restarted. With `forever`, training goes on.
 """
 
 import os
 import signal
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,8 +23,11 @@ optimizer = torch.optim.AdamW(model.parameters())
 model(torch.tensor([[1, 2]]))[0].sum().backward()
 optimizer.step()
 os.write(1, f"stepped {time.time()} {os.path.getsize(__file__)}\n".encode())
-if "crash" in sys.argv and dist.get_rank() == 1 and not Path("crashed").exists():
-    Path("crashed").touch()
+while "forever" in sys.argv:
+    time.sleep(0.1)
+    dist.barrier()
+is_restarted = os.environ.get("SPIN_ATTEMPT", "1") != "1" or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+if "crash" in sys.argv and dist.get_rank() == 1 and not is_restarted:
     time.sleep(1)
     os.write(1, f"crashed {time.time()}\n".encode())
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,11 +1,10 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.cluster import wait_until
+from tests.warm.support import await_parents, parents
 
 # A package that shows where and how it was imported.
 LIBRARY = """
@@ -42,18 +41,11 @@ class Environment:
 
     def warm_up(self, *command, **options):
         lines = self.run(*command, **options)
-        self.await_parents()
+        await_parents(self.world)
         return lines
 
     def parents(self):
-        return [
-            parent
-            for node in json.loads(self.world.spin("status", "--json").stdout)["nodes"]
-            for parent in node["warm"]
-        ]
-
-    def await_parents(self):
-        wait_until(lambda: not any(one["loading"] or not one["idle"] for one in self.parents()), "the imports", 240)
+        return parents(self.world)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.cluster import wait_until
 from tests.warm.conftest import Environment
 
 OBSERVED = """
-ulimit -n 321; umask 027; trap '' USR1; mkdir -p sub; cd sub
+exec 2>&1; ulimit -n 321; umask 027; trap '' USR1; mkdir -p sub; cd sub
 export PYTHONPATH=$PYTHONPATH:$SPIN_WORKSPACE/library:$SPIN_WORKSPACE
 for how in ../observer.py '-m observer' '-OO -um observer'; do
     echo input | nice python $how 'two words' é 7< ../probe.py
@@ -49,19 +49,24 @@ def compare_observations(environment):
     assert [line.replace("warm: True", "warm: False") for line in warm] == cold
 
 
+@pytest.mark.slow
 def test_a_program_ends_the_same(environment):
     environment.world.write({f"endings/{name}": f"import heavy\n{text}\n" for name, text in ENDINGS.items()})
-    script = "for one in endings/*; do python $one; echo $one $?; done; python -c 'import heavy; 1/0'; python probe.py"
+    script = "exec 2>&1; for one in endings/*; do python $one; echo $one $?; done"
+    script += "; python -c 'import heavy; 1/0'; python probe.py"
     cold = environment.run("sh", "-c", script, flags=())
     environment.warm_up("python", "probe.py")
     warm = environment.run("sh", "-c", script)
     assert (warm[:-1], warm[-1]) == (cold[:-1], "warm 1 None")
 
 
-def test_each_worker_has_random_state_of_its_own(environment):
+@pytest.mark.slow
+def test_each_worker_has_random_state_of_its_own_and_a_seed_leads_to_the_same_numbers(environment):
     environment.install("heavy", "import multiprocessing, random, tempfile; random.random()")
     draw = "import heavy as h; print(h.random.random(), bytes(h.multiprocessing.current_process().authkey).hex())"
-    environment.warm_up("python", "-c", draw)
+    seeded = ("python", "-c", "import random; random.seed(0); import heavy; print(random.random())")
+    cold = environment.warm_up(*seeded)
+    assert environment.run(*seeded) == cold[-1:]
     lines = environment.run("sh", "-c", 'python -c "$0"; python -c "$0"', draw)
     assert len({word for line in lines for word in line.split()}) == 4
 
@@ -73,9 +78,9 @@ def save(*_):
     print("saved once", flush=True)
     sys.exit(0)
 signal.signal(signal.SIGTERM, save)
-subprocess.run("env -i setsid sleep 1234.5 &", shell=True)
+subprocess.run("env -i setsid sleep 1234.5 >/dev/null &", shell=True)
 print("training", heavy.imported_by != os.getpid(), flush=True)
-signal.pause()
+while True: signal.pause()
 """
 
 
@@ -98,7 +103,7 @@ def test_stacks_and_stop_reach_the_worker_though_its_parent_has_died(environment
         os.kill(parent["pid"], 9)
     [[stack]] = world.json("stacks", training)["groups"]
     assert stack["frames"] == ["train.py:10 in <module>"]
-    world.spin("stop", training)
+    world.spin("stop", training, "--grace", "1h", timeout=120)  # which must not wait for the orphan's reaper
     assert world.spin("logs", training).stdout.count("saved once") == 1
     assert not leftovers(world)
     wait_until(lambda: not environment.parents(), "the agent to notice")
@@ -106,6 +111,17 @@ def test_stacks_and_stop_reach_the_worker_though_its_parent_has_died(environment
     assert environment.run("python", "probe.py")[-1] == "warm 1 None"
 
 
+@pytest.mark.slow
+def test_only_the_worker_has_the_scripts_name(environment, training):
+    def named():
+        return [one for one in environment.world.job_processes() if list(one.cmdline[:2]) == ["python", "train.py"]]
+
+    [worker] = wait_until(lambda: len(found := named()) == 1 and found, "one process of that name")
+    assert "SPIN_FORKED" in worker.environ
+    environment.world.spin("stop", training)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["stand-in", "reaper", "supervisor"])
 def test_no_process_is_left_when_one_is_killed(environment, training, victim):
     world = environment.world

@@ -15,7 +15,7 @@ from typing import Any
 
 from spin_agent.shared import records
 from spin_agent.shared.rpc import in_background, listen_privately
-from spin_agent.worker.warm import wire
+from spin_agent.worker.warm import packages, wire
 
 IDLE_LIMIT = 1800.0
 _TO_EXIT = 3.0
@@ -75,8 +75,7 @@ class ParentProcess:
         self._thread.join()
 
     def _wanted(self) -> list[str]:
-        refused = tuple(f"{name}." for name in list(self.left_out))
-        return [name for name in list(self._steps) if not f"{name}.".startswith(refused)]
+        return [name for name in list(self._steps) if not packages.is_among(name, list(self.left_out))]
 
     def _start(self) -> None:
         interpreter = self._interpreter

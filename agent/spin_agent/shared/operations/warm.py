@@ -10,7 +10,8 @@ from spin_agent.shared.operations import operation
 class WarmParent(TypedDict):
     pid: int
     project: str
-    program: str  # the first one that it served
+    program: str  # the last one that it served
+    runs: int  # the attempts that it has served, with the one that prepared it
     packages: list[str]
     loading: bool
     memory: int  # resident, in bytes

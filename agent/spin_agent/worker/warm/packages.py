@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,12 +26,16 @@ def location(spec: object) -> str | None:
     return next(iter(getattr(spec, "submodule_search_locations", None) or ()), None)
 
 
-def shadowing(names: Collection[str], known: Collection[str]) -> str | None:
-    """A file that importing one of `names` would find now, in a folder of sys.path that is not among the `known`."""
+def is_among(module: str, names: Collection[str]) -> bool:
+    """Whether a module is one of these, or lies inside one."""
+    return f"{module}.".startswith(tuple(f"{name}." for name in names))
+
+
+def shadowing(names: Collection[str], folders: Collection[str]) -> str | None:
+    """A file in one of these folders of sys.path that importing one of `names` would find now."""
     from _frozen_importlib_external import PathFinder
 
-    folders = [os.path.abspath(folder) for folder in sys.path if folder not in known]
-    for folder in filter(os.path.isdir, folders):
+    for folder in filter(os.path.isdir, map(os.path.abspath, folders)):
         for name in {entry.partition(".")[0] for entry in os.listdir(folder)}.intersection(names):
             spec = PathFinder.find_spec(name)
             if spec and spec.origin and os.path.abspath(spec.origin).startswith(f"{folder}/"):

@@ -14,7 +14,8 @@ import sys
 from typing import Any, NoReturn
 
 from . import packages, reaper, wire, worker
-from .steps import FIRST_OWN_DESCRIPTOR, Step
+from .guards import FIRST_OWN_DESCRIPTOR
+from .steps import Step
 
 
 class Parent:
@@ -47,14 +48,14 @@ class Parent:
             step = Step(**wire.receive(self._pool))
         except ConnectionError:
             sys.exit()
-        step.load(self._refuse)
+        step.load(self._steps, self._refuse)
         self._steps.append(step)
         self._files.update(
             (path, _identity(path)) for path in [*step.files(), *_libraries()] if path not in self._files
         )
         worker.prepare(step)
         gc.freeze()  # otherwise a fork's garbage collection would touch, and so copy, every page
-        wire.send(self._pool, {"modules": len(step.modules)})
+        wire.send(self._pool, {})
 
     def _refuse(self, reason: str) -> NoReturn:
         wire.send(self._pool, {"refused": reason})
@@ -80,20 +81,24 @@ class Parent:
         os._exit(0)
 
     def _refusal(self, request: dict[str, Any]) -> dict[str, Any] | None:
-        if change := self._change(request["env"]):
+        sought = {name for name in sys.modules if "." not in name}.union(*(step.missing for step in self._steps))
+        sought.difference_update(request["modules"])
+        if change := self._change(request["env"], sought):
             return {"refused": change, "is_outdated": True}
-        loaded = {name for name in sys.modules if "." not in name}.union(*(step.missing for step in self._steps))
-        if file := packages.shadowing(loaded.difference(request["modules"]), self._path):
+        if file := packages.shadowing(sought, [folder for folder in sys.path if folder not in self._path]):
             return {"refused": f"{file} has the name of an installed module", "is_outdated": False}
         obstacle = reaper.obstacle(request)
         return {"refused": obstacle, "is_outdated": False} if obstacle else None
 
-    def _change(self, env: dict[str, str]) -> str | None:
+    def _change(self, env: dict[str, str], sought: set[str]) -> str | None:
         for step in self._steps:
             if name := step.differing(env, at_start=True):
                 return f"{name} has changed, and {step.name} reads it when it is imported"
         if any(_listing(folder) != names for folder, names in self._listings.items()):
             return "a package was installed or removed"
+        others = [folder for folder in self._path if not (folder in self._listings or packages.is_standard(folder))]
+        if file := packages.shadowing(sought, others):
+            return f"{file} is new"
         return next((f"{path} has changed" for path, then in self._files.items() if _identity(path) != then), None)
 
 

@@ -99,7 +99,8 @@ def _reap(stand_in: socket.socket, worker: int, leads_group: bool) -> NoReturn:
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # blocked, it would look like a handler for `stop` to await
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, signal.SIGTERM])
     with contextlib.suppress(OSError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0] != worker:
             if ended[0]:

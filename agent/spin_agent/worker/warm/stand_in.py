@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
 _POOL_TIMEOUT = 5.0
 _PARENT_TIMEOUT = 120.0  # it may still be importing, which a cold start would have to do too
+_NAME = b"spin-stand-in"
 _CATCHABLE = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 
 
-class _Cold(Exception):
-    """Why this process cannot be replaced by a fork."""
+class Cold(Exception):
+    """Why a process cannot be replaced by a fork."""
 
 
 def start() -> None:
@@ -36,12 +37,12 @@ def start() -> None:
         answer = wire.ask(os.environ[wire.POOL], _POOL_TIMEOUT, request)
         if answer["is_ready"]:
             _say(answer["notes"])
-            refusal = _hand_over(answer["parent"], request)
-            answer = wire.ask(os.environ[wire.POOL], _POOL_TIMEOUT, {**request, **refusal, "parent": answer["parent"]})
+            request["offer"] = answer["offer"]
+            answer = wire.ask(os.environ[wire.POOL], _POOL_TIMEOUT, {**request, **_hand_over(request)})
         _say(answer["notes"])
-        if answer["parent"]:
-            sys.meta_path.insert(0, learning.Observer(answer["parent"]))
-    except _Cold as reason:
+        if answer["offer"]:
+            sys.meta_path.insert(0, learning.Observer(answer["offer"]))
+    except Cold as reason:
         _say([f"starting cold: {reason}"])
     except OSError as error:
         _say([f"starting cold: Spin's agent does not answer ({error.strerror or error})"])
@@ -66,9 +67,9 @@ def _say(notes: list[str]) -> None:
 
 def _request(arguments: list[str], is_launcher: bool) -> dict[str, Any]:
     if sys.platform != "linux":
-        raise _Cold("warm starts need Linux")
+        raise Cold("warm starts need Linux")
     if any(map(os.isatty, range(3))):
-        raise _Cold("a terminal cannot be handed to another process")
+        raise Cold("a terminal cannot be handed to another process")
     options, kind, target = _split(arguments)
     env, workspace = variables.shareable(), os.environ["SPIN_WORKSPACE"] + "/"
     interpreter = {
@@ -102,7 +103,7 @@ def _split(arguments: list[str]) -> tuple[list[str], str, str]:
     """The interpreter's options; "-m", "-c" or "file"; and the module, code or file to run."""
     first = sys.argv[0]
     if first in ("", "-") or sys.flags.inspect:
-        raise _Cold("Python reads its program from standard input")
+        raise Cold("Python reads its program from standard input")
     *options, target = arguments[: len(arguments) - len(sys.argv) + 1]
     if first not in ("-m", "-c"):
         if (
@@ -111,23 +112,23 @@ def _split(arguments: list[str]) -> tuple[list[str], str, str]:
             or sys.flags.isolated
             or "-x" in options
         ):
-            raise _Cold(f"{first} is not a plain script")
+            raise Cold(f"{first} is not a plain script")
         return options, "file", first
     if not options or not (options[-1].startswith("-") and options[-1].endswith(first[1])):
-        raise _Cold(f"no space follows {first}")
+        raise Cold(f"no space follows {first}")
     joined = options.pop()[:-1]  # as in -um
     return [*options, joined] if joined != "-" else options, first, target
 
 
-def _hand_over(parent: str, request: dict[str, Any]) -> dict[str, Any]:
+def _hand_over(request: dict[str, Any]) -> dict[str, Any]:
     """Returns only if the parent does not take the work, and then says why."""
     descriptors = [number for number in map(int, os.listdir("/proc/self/fd")) if _is_inherited(number)]
     if len(descriptors) > wire.MOST_DESCRIPTORS or descriptors[:3] != [0, 1, 2]:
-        raise _Cold("Python was started with unusual file descriptors")
+        raise Cold("Python was started with unusual file descriptors")
     try:
-        sock = wire.connect(parent, _PARENT_TIMEOUT)
+        sock = wire.connect(request["offer"]["parent"], _PARENT_TIMEOUT)
         try:
-            wire.send(sock, {**request, **_own_state(), "parent": parent, "descriptors": descriptors})
+            wire.send(sock, {**request, **_own_state(), "descriptors": descriptors})
             answer = wire.receive(sock)
             if "refused" not in answer:
                 _stand_in(sock, descriptors)
@@ -177,6 +178,7 @@ def _stand_in(sock: socket, descriptors: list[int]) -> NoReturn:
         for descriptor in descriptors:
             os.close(descriptor)
         _forward_signals(worker)
+        _rename()
         status = wire.receive(sock)["status"]
     except OSError:  # the reaper was killed
         if worker:
@@ -198,6 +200,19 @@ def _forward_signals(worker: int) -> None:
     for number in _CATCHABLE:
         _signal.signal(number, forward)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+
+def _rename() -> None:
+    """The worker has this process's name now. A signal that is sent by name must not reach it twice."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            begin, end = map(int, file.read().rpartition(b")")[2].split()[45:47])  # of the arguments, in memory
+        with open("/proc/self/mem", "r+b", buffering=0) as memory, open("/proc/self/comm", "wb") as name:
+            name.write(_NAME)
+            memory.seek(begin)
+            memory.write(_NAME[: end - begin - 1].ljust(end - begin, b"\0"))
+    except OSError:  # a hardened kernel, on which the old name has to stay
+        pass
 
 
 def _end_like(status: int) -> NoReturn:

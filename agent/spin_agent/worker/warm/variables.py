@@ -12,12 +12,11 @@ if TYPE_CHECKING:
 
 # The loader, the C library or the interpreter reads these when a process starts.
 AT_START = ("LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ", "PYTHON", "OPENSSL_", "SETUPTOOLS_", "COVERAGE_")
-# What Python code reads by name can be traced. Native libraries read these unseen when they are loaded, and tqdm
-# looks through all variables for its own.
+# What Python code reads can be traced. Native libraries read these unseen when they are loaded.
 UNTRACED = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "NUMPY_", "ONEDNN_", "DNNL_"),
     *("ATEN_", "TORCH_", "PYTORCH_", "C10_", "CAFFE2_", "GLOG_", "KINETO_", "THP_", "TF_", "XLA_", "ARROW_"),
-    *("CUBLAS", "CUDNN_", "NVIDIA_", "HSA_", "MIOPEN_", "PROTOCOL_BUFFERS_", "TQDM_"),
+    *("CUBLAS", "CUDNN_", "NVIDIA_", "HSA_", "MIOPEN_", "PROTOCOL_BUFFERS_"),
 )
 _READ_LATER = ("TORCH_NCCL_", "TORCH_FR_")  # when a process group is made
 _OF_ONE_PROCESS = (

@@ -7,15 +7,14 @@ import opcode
 import os
 import signal
 import sys
-import time
 from types import TracebackType
 from typing import Any, NoReturn
 
-from . import learning, packages, renewal, wire
+from . import after_fork, packages, rendezvous, wire
+from .learning import Observer
 from .steps import Step
 
 _HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__))
-_YOUNG = 30.0  # seconds within which a program may still be started again, cold
 _watch: _Watch | None = None
 
 
@@ -28,7 +27,7 @@ class _WatchedSpec(importlib.machinery.ModuleSpec):
         is_import = caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_NAME"]
         if _watch and (is_import or caller.f_code.co_name == "_find_and_load"):
             self.__class__ = importlib.machinery.ModuleSpec  # type: ignore[assignment]
-            _watch.reach(self.name)
+            _watch.on_import(self.name)
         return False
 
     @_initializing.setter
@@ -47,46 +46,31 @@ def prepare(step: Step) -> None:
 class _Watch:
     """When the program comes to an import, checks that it would go as in the parent, and repeats its effects."""
 
-    def __init__(self, request: dict[str, Any], steps: list[Step]) -> None:
-        self._request, self._ahead = request, list(steps)
-        self._known_paths = [*sys.path, *(path for step in steps for path in step.added_paths)]
-        self._began, self._pid = time.monotonic(), os.getpid()
+    def __init__(self, request: dict[str, Any], steps: list[Step], observer: Observer) -> None:
+        self._request, self._ahead, self._observer = request, list(steps), observer
+        self._known_paths = {*sys.path, *(path for step in steps for path in step.added_paths)}
 
-    def reach(self, module: str) -> None:
+    def on_import(self, module: str) -> None:
         count = next((at + 1 for at, step in enumerate(self._ahead) if module in step.modules), 0)
         reached, self._ahead = self._ahead[:count], self._ahead[count:]
         for step in reached:
             if name := step.differing(os.environ, at_start=False):
                 self._start_again(f"the program sets {name} anew before it imports {step.name}")
-            if file := packages.shadowing({*step.modules, *step.missing}, self._known_paths):
+            added = [folder for folder in sys.path if folder not in self._known_paths]
+            if file := packages.shadowing({*step.modules, *step.missing}, added):
                 self._start_again(f"the program has put {file} ahead of the installed module")
-            for name, value in step.wrote.items():
-                os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
-            sys.path.extend(step.added_paths)
-            for descriptor, text in step.printed.items():
-                if text:
-                    os.write(descriptor, text)
+            step.replay()
 
     def _start_again(self, reason: str) -> NoReturn:
-        request, env = self._request, self._request["env"]
-        try:  # noqa: SIM105
-            wire.ask(
-                env[wire.POOL],
-                5,
-                {
-                    "op": "surprised",
-                    "parent": request["parent"],
-                },
-            )
-        except OSError:  # the agent has gone, and its parents with it
-            pass
-        has_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
-        if has_group or os.getpid() != self._pid or time.monotonic() > self._began + _YOUNG:
+        request = self._request
+        self._observer.tell("mismatch")
+        if not self._observer.can_start_again():
             os.write(2, os.fsencode(f"spin: {reason}, too late for a warm start to follow. Run it again.\n"))
             os._exit(125)
         os.write(2, os.fsencode(f"spin: starting again, cold: {reason}\n"))
         os.chdir(request["cwd"])
-        os.execve(sys.executable, request["command"].split(b"\0")[:-1], {**env, wire.FORKED: request["forked"]})
+        env = {**request["env"], wire.FORKED: request["forked"]}
+        os.execve(sys.executable, request["command"].split(b"\0")[:-1], env)
 
 
 def take_path(request: dict[str, Any]) -> None:
@@ -101,10 +85,11 @@ def take_path(request: dict[str, Any]) -> None:
 def run(request: dict[str, Any], steps: list[Step]) -> None:
     global _watch
     _become(request)
-    renewal.renew()
+    after_fork.reset_libraries()
     _customize(request)
-    sys.meta_path.insert(0, learning.Observer(request["parent"]))
-    _watch = _Watch(request, steps)
+    rendezvous.start()
+    sys.meta_path.insert(0, observer := Observer(request["offer"]))
+    _watch = _Watch(request, steps, observer)
     main, kind, target = vars(sys.modules["__main__"]), request["kind"], request["target"]
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])

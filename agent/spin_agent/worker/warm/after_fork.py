@@ -8,13 +8,20 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Collection
 
 
-def renew() -> None:
-    for name, function in _RENEWALS.items():
+def reset_libraries() -> None:
+    for name, reset in _RESETS.items():
         if name in sys.modules:
-            function(sys.modules[name])
+            reset(sys.modules[name])
+    reread_rank(sys.modules)
+
+
+def reread_rank(modules: Collection[str]) -> None:
+    for name, read in RANK_READERS.items():
+        if name in modules:
+            sys.modules[name].rank_zero_only.rank = read(sys.modules[name])
 
 
 def _multiprocessing(process: Any) -> None:
@@ -37,11 +44,17 @@ def _dynamo(config: Any) -> None:
         config.debug_dir_root = os.path.join(os.getcwd(), "torch_compile_debug")
 
 
-_RENEWALS: dict[str, Callable[[Any], object]] = {
+_RESETS: dict[str, Callable[[Any], object]] = {
     "multiprocessing.process": _multiprocessing,
     "logging": _logging,
     "weakref": _finalizers,
     "numpy.random": lambda random: random.seed(),
-    "torch": lambda torch: torch.default_generator.seed(),  # torch.seed() would also queue a seed for CUDA
+    "torch.random": lambda random: random.default_generator.seed(),  # torch.seed() would also queue a seed for CUDA
     "torch._dynamo.config": _dynamo,
+}
+# No other module that reads its rank as it is imported may be loaded ahead.
+RANK_READERS: dict[str, Callable[[Any], int]] = {
+    "lightning.fabric.utilities.rank_zero": lambda module: module._get_rank() or 0,
+    "lightning_fabric.utilities.rank_zero": lambda module: module._get_rank() or 0,
+    "torchmetrics.utilities.prints": lambda _: int(os.environ.get("LOCAL_RANK", 0)),
 }

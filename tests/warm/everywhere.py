@@ -1,0 +1,43 @@
+"""A plugin that gives every test's jobs warm starts: `python -m pytest -p tests.warm.everywhere tests/jobs`.
+
+Tests that share a cluster share its parents, so after the first few most Pythons are forks.
+"""
+
+import json
+import re
+
+import pytest
+
+from tests.world import World
+
+_NOTE = re.compile(r"^.*spin: (starting cold|\S+ is not loaded ahead): .*\n", re.MULTILINE)
+_warm_runs = {}  # by parent
+
+
+@pytest.fixture(autouse=True)
+def warm_starts(monkeypatch):
+    configure, program, close = World.configure, World.program, World.close
+
+    def configure_warm(world, top_level=None, **settings):
+        has_hook = {**world._top_level, **(top_level or {}), **world._settings, **settings}.get("worker_hook", True)
+        configure(world, {**(top_level or {}), "warm": has_hook}, **settings)
+
+    def without_notes(world, *arguments, **options):
+        done = program(world, *arguments, **options)
+        done.stdout = _NOTE.sub("", done.stdout)
+        return done
+
+    def count_and_close(world):
+        if status := world.spin("status", "--json", code=None).stdout:
+            _warm_runs.update(
+                (one["pid"], one["runs"] - 1) for node in json.loads(status)["nodes"] for one in node["warm"]
+            )
+        close(world)
+
+    monkeypatch.setattr(World, "configure", configure_warm)
+    monkeypatch.setattr(World, "program", without_notes)
+    monkeypatch.setattr(World, "close", count_and_close)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"{sum(_warm_runs.values())} times, an attempt on a node found its parent ready")
