@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 TORCHRUN = ["torchrun", "--nproc-per-node=2", "rank.py"]
 IN_A_SCRIPT = """
-set -e
+set -eo pipefail
 size=$(python -c 'print(2)')
 torchrun --nproc-per-node=$size rank.py "$1" | tee train.log
 """
@@ -26,7 +26,7 @@ def world(open_world, shared_cluster):
     require(NamespaceCluster.available())
     with open_world(shared_cluster(NamespaceCluster)) as world:
         world.write({"rank.py": Path(__file__).with_name("rank.py").read_text(), "train.sh": IN_A_SCRIPT})
-        assert "starting cold" in run(world, "--", "sh", "train.sh", "finish")
+        assert "starting cold" in run(world, "--", "bash", "train.sh", "finish")
         await_parents(world)
         yield world
         world.spin("disconnect")
@@ -51,7 +51,7 @@ def test_ranks_and_their_loaders_see_the_same_but_draw_their_own_numbers(world):
 
 def test_a_shell_script_and_its_restart_are_warm(world):
     before = {one["pid"] for one in parents(world)}
-    output = run(world, "--restarts", "1", "--", "sh", "train.sh", "raise-once")
+    output = run(world, "--restarts", "1", "--", "bash", "train.sh", "raise-once")
     assert [one["warm"] for one in reports(output)] == [True] * 8
     assert before <= {one["pid"] for one in parents(world)}
 
