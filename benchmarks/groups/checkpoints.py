@@ -78,13 +78,13 @@ def saves(lab, job):
 
 
 def time_until_safe(lab, job, megabytes):
-    workspace, asked = lab.workspace(lab.nodes[0]), time.time()
+    workspace, before = lab.workspace(lab.nodes[0]), saves(lab, job).get("number", 0)
     wait_until((workspace / "requests").exists, "the script to start")
     (workspace / "requests").write_text(str(megabytes))
 
     def is_safe():
         found = saves(lab, job)
-        return found.get("copies") == 2 and found["time"] > asked and found["bytes"] == megabytes * MB
+        return found.get("copies") == 2 and found["number"] > before and found["bytes"] == megabytes * MB
 
     wait_until(is_safe, "the save to be safe", 300)
     return time.time() - (workspace / "ckpt/model.pt").stat().st_mtime

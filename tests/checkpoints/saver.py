@@ -7,6 +7,7 @@ It resumes from the newest save under ckpt/, and exits with 3 if that is torn, i
 
 import glob
 import os
+import random
 import shutil
 import signal
 import socket
@@ -38,7 +39,7 @@ def barrier():
 
 
 def content(step, rank):
-    return (b"%4d %4d;" % (step, rank)) * (LENGTH // 10)
+    return b"%4d" % step + random.Random(f"{step} {rank}").randbytes(LENGTH - 4)
 
 
 def happens(step, event):
@@ -63,6 +64,11 @@ def save(step):
         os._exit(1)
     if STYLE == "single" and RANK == 0:
         write("ckpt/model.pt", step)
+    elif STYLE == "pair" and RANK == 0:
+        write("ckpt/model.pt", step)
+        if happens(step, "between"):
+            os._exit(1)
+        write("ckpt/optimizer.pt", step)
     elif STYLE == "overwritten":
         write(f"ckpt/shard{RANK}.pt", step)
     elif STYLE in ("folders", "renamed"):
@@ -81,9 +87,12 @@ def load():
     if not (folders or glob.glob("ckpt/*.pt")):
         return 0
     folder = folders[-1] if folders else "ckpt"
-    paths = ["ckpt/model.pt"] if STYLE == "single" else [f"{folder}/shard{rank}.pt" for rank in range(SIZE)]
+    names = {"single": ["model"], "pair": ["model", "optimizer"]}.get(STYLE)
+    writers = (
+        {f"ckpt/{name}.pt": 0 for name in names} if names else {f"{folder}/shard{one}.pt": one for one in range(SIZE)}
+    )
     steps = set()
-    for rank, path in enumerate(paths):
+    for path, rank in writers.items():
         with open(path, "rb") as file:
             data = file.read()
         steps.add(step := int(data[:4] or -1))

@@ -12,7 +12,7 @@ import pytest
 
 from spin_agent.jobs.checkpoints import formats, inotify
 from spin_agent.jobs.checkpoints.capture import capture
-from spin_agent.jobs.checkpoints.generation import File
+from spin_agent.jobs.checkpoints.generation import File, Generation
 from spin_agent.jobs.checkpoints.installation import Installation
 from spin_agent.jobs.checkpoints.store import Store
 from spin_agent.jobs.checkpoints.tree import Tree
@@ -102,6 +102,25 @@ def test_a_deleted_folder_is_reported_unless_it_was_empty(node):
     assert node.capture().moved == [("out/ckpt/step-1", None)]
 
 
+def test_only_links_that_stay_under_the_paths_are_captured(node):
+    node.do("write('1/a.pt', b'1').close(); os.symlink(os.path.abspath('out/ckpt/1'), 'out/ckpt/last')")
+    node.do("os.symlink('../../train.py', 'out/ckpt/code')")
+    assert {path: file.data for path, file in node.capture().written.items() if file.kind == "l"} == {
+        "out/ckpt/last": "1"
+    }
+
+
+def test_deleting_what_another_node_deleted_spares_rewritten_files_and_is_no_change(node):
+    node.do("write('1/a.pt', b'1').close(); write('1/b.tmp', b'').close(); write('2/a.pt', b'2').close()")
+    node.do("os.remove('out/ckpt/1/b.tmp')")
+    old = node.capture().written
+    before = node.do("write('2/a.pt', b'22').close()")
+    with node.watcher.changed:
+        node.watcher.delete(old)
+    assert os.listdir(node.folder / "out/ckpt") == ["2"]
+    assert node.look() == before and not node.watcher.moves
+
+
 @pytest.mark.parametrize("is_renamed", [False, True])
 def test_a_capture_survives_a_replacement_but_not_a_write_in_place(node, is_renamed):
     node.do(f"write('a.pt', b'1' * {CHUNK_SIZE}).close()")
@@ -139,9 +158,9 @@ def test_known_formats_show_where_they_are_cut_short(tmp_path, make):
 
 
 def test_a_chunk_that_a_power_cut_tore_is_not_trusted(tmp_path):
-    (tmp_path / "chunks").mkdir()
-    (tmp_path / "chunks" / digest(b"whole")).write_bytes(b"wh")
-    assert not Store(str(tmp_path)).has(digest(b"whole"))
+    (tmp_path / "data/chunks").mkdir(parents=True)
+    (tmp_path / "data/chunks" / digest(b"whole")).write_bytes(b"wh")
+    assert Store(str(tmp_path)).lacks(digest(b"whole"))
 
 
 def regular(data, mtime=10**9):
@@ -160,21 +179,28 @@ def link(target):
         {"ckpt2/a": regular(b"x")},
         {"/ckpt/a": regular(b"x")},
         {"ckpt": link("..")},
-        {"ckpt/up": link(".."), "ckpt/up/train.py": regular(b"x")},
+        {"ckpt/a": link("../train.py")},
+        {"ckpt/a": link("/etc/hosts")},
+        {"ckpt/in/top": link(".."), "ckpt/a": link("in/top/../train.py")},
+        {"ckpt/here": link("."), "ckpt/here/a": regular(b"x")},
     ],
 )
 def test_a_list_of_files_that_leaves_the_declared_paths_is_refused(tmp_path, files):
+    def check(files):
+        versions = {path: {0: file} for path, file in files.items()}
+        Tree(str(tmp_path), ["ckpt"]).check(Generation((1, 1), "job", ["ckpt"], None, versions, []))
+
+    check({"ckpt/1/a": regular(b"x"), "ckpt/2/a": link("../1/a")})
     with pytest.raises(AgentError):
-        Tree(str(tmp_path), ["ckpt"]).check(files)
+        check(files)
 
 
 def test_a_declared_path_may_lead_out_of_the_project_only_under_shared(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/ckpt").symlink_to(tmp_path)
-    tree = Tree(str(tmp_path / "project"), ["ckpt"])
-    tree.refuse_links_out(["ckpt"])
+    Tree(str(tmp_path / "project"), ["ckpt"], shared=["ckpt"]).refuse_links_out()
     with pytest.raises(AgentError, match="leads out of the project"):
-        tree.refuse_links_out([])
+        Tree(str(tmp_path / "project"), ["ckpt"]).refuse_links_out()
 
 
 def test_installing_follows_no_link_and_destroys_nothing_new(tmp_path):
@@ -188,9 +214,7 @@ def test_installing_follows_no_link_and_destroys_nothing_new(tmp_path):
     wanted = {"ckpt/up/a.pt": regular(b"a"), "ckpt/torn.pt": regular(b"a"), "ckpt/last": link("torn.pt")}
 
     tree = Tree(str(tmp_path), ["ckpt"])
-    installation = Installation(
-        tree, str(tmp_path / "stage"), wanted, known, (), ["ckpt/pushed", "ckpt/up"], lambda: None
-    )
+    installation = Installation(tree, str(tmp_path / "stage"), wanted, known, (), ["ckpt/pushed"], lambda: None)
     installation.staging.accept([b"a"])
     assert installation.apply(str(tmp_path / "aside"), known, was_interrupted=True) == ["ckpt/torn.pt", "ckpt/up"]
 

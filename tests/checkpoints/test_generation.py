@@ -78,6 +78,17 @@ def test_a_file_that_spin_copied_gives_way_to_one_that_a_job_wrote():
     assert contents(save, 1) == {"c/model": "new", "c/only": "here"}
 
 
+def test_of_two_files_that_a_job_finds_the_newer_counts_unless_they_were_saved_together():
+    def found(*seconds):
+        changes = {
+            rank: Changes({"c/a": file(str(rank))._replace(mtime=at * 10**9)}) for rank, at in enumerate(seconds)
+        }
+        save = merge(EMPTY, inventory.without_stale_copies(changes, {0: [], 1: []}))
+        return [contents(save, rank)["c/a"] for rank in range(2)]
+
+    assert (found(5000, 1000), found(1000, 5000), found(5000, 5020)) == (["0", "0"], ["1", "1"], ["0", "1"])
+
+
 def test_every_file_is_placed_on_two_disks_and_stays_there():
     for seed in range(200):
         chance = random.Random(seed)

@@ -25,10 +25,10 @@ STYLES = {
 
 
 class Cluster:
-    def __init__(self, size):
+    def __init__(self, size, earlier=None, is_same_job=True):
         self.now = 0.0
-        self.ranks = [Writes(lambda path: names.series("ckpt", path)) for _ in range(size)]
-        self.judge = Judge(size, self.now)
+        self.ranks = [Writes(lambda path: names.series(["ckpt"], path)) for _ in range(size)]
+        self.judge = Judge(size, self.now, earlier or {}, is_same_job)
 
     def open(self, rank, path):
         self.ranks[rank].modified(f"ckpt/{path}", self.now)
@@ -93,6 +93,53 @@ def test_only_whole_saves_are_used_and_none_is_missed(style):
             is_leader_busy = step > 1 and chance.random() < 0.3  # it copies, and skips saves
 
 
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("saves", [1, 3])
+def test_after_a_restart_no_part_of_a_save_passes_for_the_whole(style, saves):
+    def files(step):
+        return [(rank, path) for rank in range(2) for path in STYLES[style](step, rank)]
+
+    before = Cluster(2)
+    for step in range(saves):
+        before.saved(1, files(step))
+    for written in range(1, len(files(9)) + 1):
+        cluster = Cluster(2, before.judge.counts())
+        for rank, path in files(9)[:written]:
+            cluster.write(rank, path)
+        cluster.end()
+        assert cluster.cut(after=1000) == (written == len(files(9)))
+
+
+@pytest.mark.parametrize("is_same_job", [False, True])
+def test_only_another_job_may_save_fewer_files_from_the_start(is_same_job):
+    cluster = Cluster(1, Cluster(1).saved(2, [(0, "model.pt"), (0, "ema.pt")]).judge.counts(), is_same_job)
+    cluster.write(0, "model.pt")
+    assert not cluster.cut()
+    assert cluster.cut(after=1000) != is_same_job
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [("checkpoint-5/config.json", "checkpoint-5/trainer_state.json"), ("5/__0_0.distcp", "5/.metadata")],
+)
+def test_a_known_frameworks_first_save_needs_its_last_file(first, last):
+    cluster = Cluster(1)
+    cluster.write(0, first)
+    assert not (cluster.cut() or cluster.cut(after=60))
+    cluster.write(0, last)
+    assert cluster.cut()
+
+
+@pytest.mark.parametrize("has_died", [False, True])
+def test_a_large_file_that_an_exception_cut_a_little_short_is_not_used(has_died):
+    cluster = Cluster(1)
+    cluster.write(0, "model.pkl", size=10**9)
+    assert cluster.cut()
+    cluster.write(0, "model.pkl", size=10**9 - 4096)
+    cluster.ranks[0].pass_time(cluster.now + 1, has_died)
+    assert cluster.cut(after=30) != has_died
+
+
 def test_a_first_save_waits_for_every_ranks_shard_but_not_for_ever():
     cluster = Cluster(2)
     cluster.write(0, "step-1/rank0.pt")
@@ -145,6 +192,7 @@ def test_a_status_file_with_its_own_pace_neither_hides_a_slow_rank_nor_holds_up_
         ({}, True),
         ({"by_death": True}, True),
         ({"by_death": True, "size": 950}, False),
+        ({"by_death": True, "size": 1000 + 3}, True),
         ({"by_death": True, "size": 5000}, False),
         ({"by_death": True, "size": 5000, "is_whole": True}, True),
         ({"size": 400, "is_whole": True}, False),
@@ -206,5 +254,5 @@ def test_deleting_the_only_save_before_writing_the_next_is_no_save():
     ],
 )
 def test_names_of_real_frameworks(path, series, is_shard):
-    assert names.series("run1", f"run1/{path}") == f"run1//{series}"
+    assert names.series(["run1"], f"run1/{path}") == f"run1//{series}"
     assert names.is_shard(f"run1//{series}") == is_shard

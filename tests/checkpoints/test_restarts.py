@@ -1,88 +1,30 @@
 """`--checkpoints` with real supervisors, and a script that checks what it is given."""
 
-import json
+import os
+import random
 import re
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
-from spin_agent.shared.saves import newest
+from tests.checkpoints.saving import (
+    await_safe,
+    command,
+    files,
+    finish,
+    folder_of,
+    go_on,
+    saves,
+    starts,
+    steps_in,
+    with_saver,
+)
 from tests.cluster import wait_until
-
-SAVER = Path(__file__).with_name("saver.py")
 
 
 @pytest.fixture
 def world(local_world):
     return with_saver(local_world)
-
-
-def with_saver(world):
-    world.write({"saver.py": SAVER.read_text()})
-    return world
-
-
-def command(style, steps, *events, options=(), nodes=("--all",)):
-    return [
-        *nodes,
-        "--push",
-        "--checkpoints",
-        "ckpt",
-        *options,
-        "--",
-        sys.executable,
-        "saver.py",
-        style,
-        str(steps),
-        *events,
-    ]
-
-
-def folder_of(world, node, job=None):
-    own = world.workspace(node) / ".spin/jobs" / str(job)
-    return own if own.exists() else world.workspace(node)
-
-
-def files(world, node, job=None, folder="ckpt"):
-    top = folder_of(world, node, job) / folder
-    return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
-
-
-def steps_in(found):
-    return {path: int(data[:4]) for path, data in found.items()}
-
-
-def starts(log, attempt):
-    return sorted(map(int, re.findall(rf"attempt {attempt}, rank \d: starts after step (\d+)", log)))
-
-
-def saves(world, job):
-    states = (path for node in world.nodes for path in world.home(node).parent.parent.rglob(f"jobs/{job}/state.json"))
-    return newest(json.loads(path.read_text())["saves"] for path in set(states)) or {}
-
-
-def await_safe(world, job, step):
-    """Wait until the save after which the script has paused is safe."""
-    world.await_log(job, f"paused after step {step}")
-    written = max(path.stat().st_mtime for path in folder_of(world, "node0", job).glob("ckpt/**/*.pt"))
-
-    def is_safe():
-        found = saves(world, job)
-        return found.get("copies") == 2 and found["time"] >= written
-
-    wait_until(is_safe, "the save to be safe")
-
-
-def go_on(world, job, step):
-    for node in world.nodes:
-        (folder_of(world, node, job) / f"go-{step}").touch()
-
-
-def finish(world, job):
-    world.spin("wait", job)
-    return world.spin("logs", job).stdout
 
 
 @pytest.mark.parametrize(
@@ -117,7 +59,7 @@ def test_an_interrupted_save_is_set_aside_and_all_resume_from_the_one_before(wor
     assert set(steps_in(first).values()) == ({4} if style in ("single", "overwritten") else {3, 4})
     assert list(steps_in(first).values()).count(4) == (1 if style == "single" else 2)
     assert saves(world, job)["merged"]
-    assert not list(folder_of(world, "node0", job).glob(".spin/saves/*/*/chunks/*"))
+    assert not list(folder_of(world, "node0", job).glob(".spin/saves/*/*/data"))
 
 
 @pytest.mark.parametrize("style", ["single", pytest.param("folders", marks=pytest.mark.slow)])
@@ -173,3 +115,59 @@ def test_files_of_a_job_without_checkpoints_are_merged_and_conflicts_are_told_on
     for node in world.nodes:
         expected = {"node0.bin": b"node0\n", "node1.bin": b"node1\n", "same": b"same\n", "own": f"{node}\n".encode()}
         assert files(world, node) == expected
+
+
+@pytest.mark.slow
+def test_an_attempts_first_save_is_not_mixed_with_the_one_that_it_began_with(world):
+    job = world.detach(*command("pair", 4, "0:2:0:crash", "1:3:0:between", options=["--restarts", "2"]))
+    log = finish(world, job)
+    assert starts(log, 1) == starts(log, 2) == [2, 2]
+
+
+@pytest.mark.slow
+def test_old_saves_that_rank_0_deletes_leave_the_other_disks_while_the_job_runs(world):
+    job = world.detach(*command("folders", 5, *(f"0:{step}:0:pause" for step in (3, 4))))
+    await_safe(world, job, 3)
+    assert "step-1/shard1.pt" in files(world, "node1")  # its own script might still want to delete it
+    go_on(world, job, 3)
+    await_safe(world, job, 4)
+    wait_until(lambda: not (world.workspace("node1") / "ckpt/step-1").exists(), "the old shard to go")
+    assert sorted(steps_in(files(world, "node1")).values()) == [2, 3, 4]
+    go_on(world, job, 4)
+    finish(world, job)
+    assert sorted(steps_in(files(world, "node1")).values()) == [4, 4, 5, 5]
+
+
+@pytest.mark.slow
+def test_an_old_copy_that_came_by_hand_gives_way_to_the_newer_save(world):
+    world.spin("push")
+    for node, step, age in (("node0", 2, 0), ("node1", 1, 3600)):
+        (path := world.workspace(node) / "ckpt/model.pt").parent.mkdir()
+        path.write_bytes(b"%4d" % step + random.Random(f"{step} 0").randbytes(100_000 - 4))
+        os.utime(path, (path.stat().st_mtime - age,) * 2)
+    assert starts(world.spin("run", *command("single", 2)).stdout, 0) == [2, 2]
+    assert list(steps_in(files(world, "node1", folder=".spin/aside")).values()) == [1]
+
+
+@pytest.mark.slow
+def test_a_conflict_ends_when_only_one_node_goes_on_writing(world):
+    def run(script):
+        return world.spin("run", "--all", "--push", "--checkpoints", "ckpt", "--", "sh", "-c", script).stdout
+
+    assert "each keeps its own" in run("mkdir ckpt; echo $SPIN_NODE_NAME > ckpt/model")
+    run("[ $SPIN_NODE_RANK = 1 ] || for step in 1 2; do printf $step > ckpt/model; done")
+    assert files(world, "node0") == files(world, "node1") == {"model": b"2"}
+
+
+@pytest.mark.slow
+def test_a_declared_path_may_be_a_link_to_the_newest_save(world):
+    def run(paths, script, **options):
+        flags = [word for path in paths for word in ("--checkpoints", path)]
+        return world.spin("run", "--all", "--push", *flags, "--", "sh", "-c", script, **options)
+
+    save = "[ $SPIN_NODE_RANK = 1 ] || (mkdir -p ckpt/{0}; echo step {0} > ckpt/{0}/a; ln -sfn $PWD/ckpt/{0} latest)"
+    run(["ckpt", "latest"], save.format(1))
+    assert run(["ckpt", "latest"], f"cat latest/a; {save.format(2)}").stdout.count("step 1") == 2
+    assert (world.workspace("node1") / "latest").resolve() == world.workspace("node1") / "ckpt/2"
+    refused = run(["latest"], "true", code=None)
+    assert refused.returncode and "latest is only a link" in refused.stderr

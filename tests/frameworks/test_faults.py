@@ -14,7 +14,7 @@ from tests.sync.files import contents
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
 
 PROJECT = Path(__file__).with_name("project")
-PATIENCE = 300  # seconds; an attempt begins by importing its framework
+TIMEOUT = 300  # seconds; an attempt begins by importing its framework
 TORCHRUN = ["torchrun", "--nproc-per-node=1"]
 FRAMEWORKS = {  # the command; the file at which rank 0 dies in the third save; files that the last save must have
     "one_file": ([*TORCHRUN, "one_file.py"], "*/ckpt/model.pt", ["model.pt"]),
@@ -83,7 +83,7 @@ class Training:
             return condition()
 
         try:
-            wait_until(met, what, PATIENCE)
+            wait_until(met, what, TIMEOUT)
         except (AssertionError, TimeoutError):
             self.print_logs()
             raise
@@ -115,7 +115,7 @@ def unbroken(world, framework):
     """The weights that each rank ends with when nothing goes wrong, and Spin keeps no checkpoints."""
     training = Training(world, "unbroken", "--isolate", "--", *framework[0])
     training.start()
-    assert world.spin("wait", training.job, code=None, timeout=PATIENCE).returncode == 0, training.print_logs()
+    assert world.spin("wait", training.job, code=None, timeout=TIMEOUT).returncode == 0, training.print_logs()
     return training.weights()
 
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import time
 from typing import Iterator, Mapping, Sequence
 
 from spin_agent.shared import manifest, records
@@ -19,6 +17,7 @@ from spin_agent.shared.manifest import Entry, Manifest
 from spin_agent.shared.operations.sync import Applied
 from spin_agent.shared.staging import Staging
 from spin_agent.sync.disk_scan import TORN, DiskScan, remove_tree, walk
+from spin_agent.sync.moving import OWN, move, new_aside, private_folder
 from spin_agent.sync.workspace import Workspace
 
 
@@ -30,25 +29,26 @@ class Incoming:
         self._workspace, self._folder, self._paths, self._wanted = workspace, folder, paths, wanted
         self._root = staged_tree(workspace, folder) if folder else workspace.root
         self._lacking = {path: entry for path, entry in wanted.items() if not _holds(f"{self._root}/{path}", entry)}
-        self.staging = Staging(f"{workspace.private}/stage/resume", self._lacking)
+        self._private = private_folder(workspace.private, [f"{self._root}/{path}" for path in paths])
+        self.staging = Staging(f"{self._private}/stage/resume", self._lacking)
 
     def apply(self, times: Mapping[str, int]) -> Applied:
         """Files keep their times, since some scripts take the newest file for the last save."""
         if self.staging.missing_bytes:
             raise AgentError("content is still missing", "Run it again.")
         os.makedirs(self._root, exist_ok=True)
-        aside = f"{self._workspace.private}/aside/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        aside = new_aside(self._private)
         present = {} if self._folder else written(self._workspace, None, self._paths)
         moved = [path for path in present if path in self._lacking or path not in self._wanted]
         for path in moved:
-            _move(f"{self._root}/{path}", f"{aside}/{path}")
+            move(f"{self._root}/{path}", f"{aside}/{path}")
         for folder in sorted(manifest.folders_of(moved), key=len, reverse=True):  # an empty one could pass for a save
             with contextlib.suppress(OSError):
                 os.rmdir(f"{self._root}/{folder}")
         for path in self._lacking:
             if path in times:
                 os.utime(self.staging.staged(path), ns=(times[path], times[path]), follow_symlinks=False)
-            _move(self.staging.staged(path), f"{self._root}/{path}")
+            move(self.staging.staged(path), f"{self._root}/{path}")
         if self._lacking:
             records.sync_disk(self._root)
         return {"moved": moved, "aside": aside if moved else None}
@@ -57,7 +57,7 @@ class Incoming:
 def written(workspace: Workspace, job: str | None, paths: Sequence[str]) -> dict[str, os.stat_result]:
     """What is under these paths in a job's folder, apart from pushed files that nobody has changed."""
     folder, inputs = workspace.folder_of(job), workspace.inputs_of(job)
-    found = {path: status for top in paths for path, status in _under(folder, top)}
+    found = {path: status for top in paths for path, status in _under(folder, top) if f"/{OWN}" not in path}
     scan = DiskScan(folder, inputs, {}, {})
     scan.look_at(path for path in found if path in inputs.files)
     pushed = {path for path, entry in scan.found.items() if entry is TORN or entry.same_bytes(inputs.files.get(path))}
@@ -80,7 +80,7 @@ def move_in(workspace: Workspace, spec: Spec, node: str, folder: str) -> list[st
         raise AgentError("the checkpoints that were brought for this job are not here", "Run it again.")
     paths = [path for path, _ in walk(tree, "")]
     for path in paths:
-        _move(f"{tree}/{path}", f"{folder}/{path}")
+        move(f"{tree}/{path}", f"{folder}/{path}")
     remove_tree(tree)
     return paths
 
@@ -98,9 +98,3 @@ def _holds(path: str, entry: Entry) -> bool:
         return may_match and manifest.read_entry(path)[0].same_bytes(entry)
     except (OSError, AgentError):
         return False
-
-
-def _move(source: str, target: str) -> None:
-    """A `shared` path may be on another disk, so the file appears under its name only once it has been copied."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    os.replace(shutil.move(source, f"{os.path.dirname(target)}/.spin-{os.urandom(4).hex()}"), target)

@@ -4,7 +4,7 @@ While an attempt runs, rank 0's supervisor leads:
 
     watch      each rank reports which files the script has finished             watcher.py
     judge      the leader finds a moment at which a save is whole on all ranks   judge.py
-    capture    each rank copies what it wrote into its store of chunks           capture.py, store.py
+    capture    each rank copies what it wrote into its store of chunks           capture.py, baseline.py, store.py
     merge      the ranks' changes make the next *generation*                     generation.py
     copy       a second disk fetches each file; the generation is then *safe*    leader.py
 

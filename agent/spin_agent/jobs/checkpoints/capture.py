@@ -17,7 +17,7 @@ from spin_agent.jobs.checkpoints.generation import Changes, File, Files
 from spin_agent.jobs.checkpoints.judge import Activity
 from spin_agent.jobs.checkpoints.store import Store
 from spin_agent.jobs.checkpoints.tree import Tree
-from spin_agent.jobs.checkpoints.watcher import Watcher, signature
+from spin_agent.jobs.checkpoints.watcher import Watcher, is_unchanged, stamp
 from spin_agent.shared import manifest
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.manifest import CHUNK_SIZE
@@ -32,6 +32,7 @@ class Source(NamedTuple):
     place: str
     status: os.stat_result
     is_log: bool
+    target: str | None  # of a link
 
 
 class Capture(NamedTuple):
@@ -40,13 +41,11 @@ class Capture(NamedTuple):
     moves_seen: int
 
 
-def is_unchanged(file: File | None, status: os.stat_result) -> bool:
-    return file is not None and signature(status) == (file.size, file.mtime)
-
-
 def capture(watcher: Watcher, tree: Tree, store: Store, baseline: Files, only_logs: bool, check: Check) -> Capture:
     """Store what differs from `baseline`."""
-    pins, deadline = f"{store.path}/pins", time.monotonic() + _FOR_A_PAUSE
+    if not only_logs:
+        tree.refuse_stray_links()
+    pins, deadline = f"{store.data}/pins", time.monotonic() + _FOR_A_PAUSE
     try:
         with watcher.changed:
             while not (pinned := _pin(watcher, tree, pins, baseline, only_logs)):
@@ -78,7 +77,7 @@ def _pin(
                 os.link(tree.locate(path), place, follow_symlinks=False)
             except OSError:  # it is on another file system, or the disk is full
                 place = tree.locate(path)
-            sources[path] = Source(place, status, path in logs)
+            sources[path] = _source(tree, path, status, logs)._replace(place=place)
     if only_logs:
         return Capture(activity, Changes({}), 0), sources
     moved = [(old, new) for old, new in watcher.moves if tree.status(old) is None]
@@ -88,7 +87,12 @@ def _pin(
 
 
 def sources_in_place(tree: Tree, statuses: Mapping[str, os.stat_result], logs: Container[str]) -> dict[str, Source]:
-    return {path: Source(tree.locate(path), status, path in logs) for path, status in statuses.items()}
+    return {path: _source(tree, path, status, logs) for path, status in statuses.items()}
+
+
+def _source(tree: Tree, path: str, status: os.stat_result, logs: Container[str]) -> Source:
+    target = tree.link_target(path) if stat.S_ISLNK(status.st_mode) else None
+    return Source(tree.locate(path), status, path in logs, target)
 
 
 def read_files(sources: Mapping[str, Source], store: Store, check: Check) -> Files:
@@ -107,7 +111,7 @@ def read_files(sources: Mapping[str, Source], store: Store, check: Check) -> Fil
             gone.add(part[0])  # it was rotated
             return
         name = digests[part] = manifest.digest(data)
-        if not (is_full or store.has(name)):
+        if not is_full and store.lacks(name):
             try:
                 store.put(name, data)
             except (OSError, AgentError):  # the leader hears why when it asks this node to hold them
@@ -118,13 +122,16 @@ def read_files(sources: Mapping[str, Source], store: Store, check: Check) -> Fil
     in_parallel(((path, at) for path in by_size for at in range(0, regular[path].st_size, CHUNK_SIZE)), read, _THREADS)
     files = {}
     for path in sources.keys() - gone:
-        place, status, is_log = sources[path]
+        _, status, is_log, target = sources[path]
         if path in regular:
             kind = manifest.EXECUTABLE if status.st_mode & stat.S_IXUSR else manifest.FILE
             data = "".join(digests[path, at] for at in range(0, status.st_size, CHUNK_SIZE))
+        elif target:
+            kind, data = manifest.LINK, target
         else:
-            kind, data = manifest.LINK, os.readlink(place)
-        files[path] = File(kind, status.st_size, data, stat.S_IMODE(status.st_mode), status.st_mtime_ns, is_log)
+            raise _changed(path)
+        size, mtime = stamp(status)
+        files[path] = File(kind, size, data, stat.S_IMODE(status.st_mode), mtime, is_log)
     return files
 
 
@@ -137,7 +144,7 @@ def _read_part(source: Source, offset: int) -> bytes | None:
         return None
     try:
         data = os.pread(descriptor, size, offset)
-        is_intact = source.is_log or signature(os.fstat(descriptor)) == signature(source.status)
+        is_intact = source.is_log or stamp(os.fstat(descriptor)) == stamp(source.status)
     finally:
         os.close(descriptor)
     return data if is_intact and len(data) == size else None

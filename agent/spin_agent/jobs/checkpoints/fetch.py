@@ -20,11 +20,11 @@ def fetch(
     files: Iterable[tuple[str, File]],
     sources_of: Callable[[File], Sequence[str]],
     is_wanted: Callable[[str], bool],
-    deliver: Callable[[str, memoryview], object],
+    deliver: Callable[[memoryview], object],
     check: Check,
     relay: str | None = None,
 ) -> None:
-    """Ask each file's sources in turn. A chunk is wanted until it has been delivered, and has been found right.
+    """Ask each file's sources in turn. `deliver` knows a chunk by its hash, so a damaged one stays wanted.
 
     The `relay` is asked first. It is fetching the same chunks, and waits a little for them.
     """
@@ -46,9 +46,8 @@ def fetch(
                 except AgentError as error:
                     failed[source] = error
                     continue
-                for name, data in zip(reply["names"], chunks.unpack(reply["payload"])):
-                    if name in names:
-                        deliver(name, data)
+                for data in chunks.unpack(reply["payload"]):
+                    deliver(data)
                 if not (names := [name for name in names if is_wanted(name)]):
                     return
         raise _missing(paths[names[0]], {source: failed[source] for source in sources if source in failed})

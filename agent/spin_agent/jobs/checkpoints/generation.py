@@ -7,7 +7,7 @@ and each of these ranks keeps its own.
 from __future__ import annotations
 
 import itertools
-from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from spin_agent.shared import manifest
 from spin_agent.shared.manifest import Entry
@@ -49,6 +49,7 @@ class Generation(NamedTuple):
     time: float | None  # None until there is a save
     files: dict[str, dict[int, File]]  # by path, then by the rank that wrote it
     told: list[str]  # the families in conflict of which the user knows
+    writes: Sequence[tuple[int, str, int]] = ()  # how often each rank had written each series; see judge.py
 
     def view(self, rank: int | None) -> Files:
         """The files that a rank is to have."""
@@ -107,6 +108,14 @@ def merge(base: Generation, changes: Mapping[int, Changes]) -> Generation:
                 written.add(target)
     files = {path: versions for path, versions in files.items() if versions}
     return base._replace(order=(base.order[0], base.order[1] + 1), files=_without_clashes(files, written))
+
+
+def without_versions(base: Generation, is_stale: Callable[[str, int], bool]) -> Generation:
+    """End conflicts. `is_stale` is asked about a path and a rank that has its own version, but one always stays."""
+    files = dict(base.files)
+    for path in base.conflicts():
+        files[path] = {rank: file for rank, file in files[path].items() if not is_stale(path, rank)} or files[path]
+    return base._replace(files=files)
 
 
 def for_new_attempt(base: Generation, epoch: int) -> Generation:

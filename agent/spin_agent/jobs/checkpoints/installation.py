@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
 import time
 from typing import Container, Mapping
 
 from spin_agent.jobs.checkpoints import names
 from spin_agent.jobs.checkpoints.calls import Check, in_parallel
-from spin_agent.jobs.checkpoints.capture import is_unchanged
 from spin_agent.jobs.checkpoints.generation import File, Files
 from spin_agent.jobs.checkpoints.tree import Tree
+from spin_agent.jobs.checkpoints.watcher import is_unchanged, stamp
 from spin_agent.shared import manifest, records
 from spin_agent.shared.chunks import ChunkIndex, read_chunk
 from spin_agent.shared.staging import Staging
 from spin_agent.sync.disk_scan import remove_tree
+from spin_agent.sync.moving import move
 
 _THREADS = 4
 
@@ -59,21 +59,16 @@ class Installation:
             self.staging.begin()
 
     def _is_as_wanted(self, path: str, check: Check) -> bool:
-        file, known, status, place = (
-            self._wanted[path],
-            self._known.get(path),
-            self._found[path],
-            self._tree.locate(path),
-        )
+        file, known, status = self._wanted[path], self._known.get(path), self._found[path]
         if stat.S_ISLNK(status.st_mode) or file.kind == manifest.LINK:
-            return stat.S_ISLNK(status.st_mode) and file.kind == manifest.LINK and os.readlink(place) == file.data
+            return file.kind == manifest.LINK and self._tree.link_target(path) == file.data
         if known and is_unchanged(known, status) and not (file.is_log and status.st_size > file.size):
             return known.data == file.data
         if status.st_size < file.size or (status.st_size > file.size and not file.is_log):
             return False  # a log may have gone on, as it would have on a shared disk
         for name, offset, size in file.entry.chunks():
             check()
-            if read_chunk(name, place, offset, size) is None:
+            if read_chunk(name, self._tree.locate(path), offset, size) is None:
                 return False
         return True
 
@@ -82,8 +77,7 @@ class Installation:
         tree, moved = self._tree, []
 
         def set_aside(path: str) -> None:
-            os.makedirs(os.path.dirname(f"{aside}/{path}"), exist_ok=True)
-            shutil.move(tree.locate(path), f"{aside}/{path}")
+            move(tree.locate(path), f"{aside}/{path}")
             moved.append(path)
 
         displaced = sorted(self._found.keys() - self._kept)
@@ -107,9 +101,10 @@ class Installation:
         for path, file in self._wanted.items():
             for folder in changed_folders.intersection(manifest.ancestors(path)):
                 newest[folder] = max(newest.get(folder, 0), file.mtime)
-            status = self._found.get(path)
-            if status and path in self._kept and status.st_size == file.size and status.st_mtime_ns != file.mtime:
-                newest[path] = file.mtime
+            if path in self._kept:
+                size, mtime = stamp(self._found[path])
+                if size == file.size and mtime != file.mtime:
+                    newest[path] = file.mtime
         for path, mtime in newest.items():
             if self._tree.root_of(path):
                 with contextlib.suppress(PermissionError):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Iterable, Mapping
+from typing import Collection, Mapping
 
 from spin_agent.jobs.checkpoints import names
 from spin_agent.jobs.checkpoints.calls import Check
-from spin_agent.jobs.checkpoints.capture import is_unchanged, read_files, sources_in_place
+from spin_agent.jobs.checkpoints.capture import read_files, sources_in_place
 from spin_agent.jobs.checkpoints.generation import Changes, Files
 from spin_agent.jobs.checkpoints.store import Store
 from spin_agent.jobs.checkpoints.tree import Tree
+from spin_agent.jobs.checkpoints.watcher import is_unchanged
 from spin_agent.sync.workspace import Workspace
+
+_ONE_SAVE_NS = 120 * 10**9  # the ranks finish one save within this time, by their own clocks
 
 
 def take(tree: Tree, store: Store, epoch: int | None, margin: float, check: Check) -> Changes:
@@ -37,23 +40,26 @@ def take(tree: Tree, store: Store, epoch: int | None, margin: float, check: Chec
     return Changes(_read(tree, store, later, check), sorted(emptied), [(root, None) for root in emptied])
 
 
-def copies(workspace: Workspace, files: Files) -> list[str]:
+def pushed(workspace: Workspace, files: Files) -> list[str]:
     """Those of these files that a push or a `copy` put here. Another node's own version of one is the newer."""
     ledgers = [workspace.pushed.read().files, workspace.copied.read().written()]
     return [path for path, file in files.items() if any(file.entry.same_bytes(one.get(path)) for one in ledgers)]
 
 
-def without_stale_copies(changes: Mapping[int, Changes], copied: Mapping[int, Iterable[str]]) -> dict[int, Changes]:
-    copied_by = {rank: set(paths) for rank, paths in copied.items()}
-    own = {path for rank, change in changes.items() for path in change.written.keys() - copied_by[rank]}
-    return {
-        rank: change._replace(
-            written={
-                path: file for path, file in change.written.items() if not (path in own and path in copied_by[rank])
-            }
-        )
-        for rank, change in changes.items()
-    }
+def without_stale_copies(changes: Mapping[int, Changes], pushed: Mapping[int, Collection[str]]) -> dict[int, Changes]:
+    """Of several files at one path, keep those that a job wrote last. Ranks that saved together each keep their own."""
+    newest: dict[str, tuple[bool, int]] = {}
+    for rank, change in changes.items():
+        for path, file in change.written.items():
+            newest[path] = max(newest.get(path, (False, 0)), (path not in pushed[rank], file.mtime))
+
+    def current(rank: int) -> Files:
+        files = changes[rank].written.items()
+        return {
+            path: one for path, one in files if (path not in pushed[rank], one.mtime + _ONE_SAVE_NS) >= newest[path]
+        }
+
+    return {rank: change._replace(written=current(rank)) for rank, change in changes.items()}
 
 
 def _read(tree: Tree, store: Store, statuses: Mapping[str, os.stat_result], check: Check) -> Files:

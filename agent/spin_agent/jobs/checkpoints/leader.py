@@ -12,12 +12,12 @@ import threading
 import time
 from typing import Any, Iterable, Mapping
 
-from spin_agent.jobs.checkpoints import generation
+from spin_agent.jobs.checkpoints import generation, names
 from spin_agent.jobs.checkpoints.calls import CANCELLED, Calls, Check, Reply, cancelled
 from spin_agent.jobs.checkpoints.capture import CHANGED
 from spin_agent.jobs.checkpoints.fetch import MISSING
 from spin_agent.jobs.checkpoints.generation import File, Generation
-from spin_agent.jobs.checkpoints.judge import Activity, Judge
+from spin_agent.jobs.checkpoints.judge import Activity, Counts, Judge
 from spin_agent.jobs.checkpoints.notices import Notices
 from spin_agent.jobs.checkpoints.restore import Restored
 from spin_agent.jobs.troubles import explain
@@ -25,7 +25,7 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import AttemptPlan, Spec
 from spin_agent.shared.rpc import in_background
 
-_KEEPERS = 3  # members that record each generation
+_RECORDERS = 3  # members that record each generation
 _QUIET, _LONGEST_WAIT = 0.05, 0.1  # a pause lets a save's last renames and deletions into it
 _LOGS_ALONE, _LOGS_AMONG_SAVES = 5.0, 60.0  # seconds between generations in which only logs have changed
 _RETRY = 10.0
@@ -41,7 +41,9 @@ class Leader:
         self._disks = {member: restored.disks.get(member, member) for member in (*self._ranks, *spec["members"])}
         now = time.monotonic()
         self._news = threading.Condition()
-        self._judge = Judge(len(self._ranks), now)
+        self._judge = Judge(
+            len(self._ranks), now, _earlier_counts(restored.generation, len(self._ranks)), self.turn > 0
+        )
         self._heard_at = self._captured_at = now
         self._changed_at: float | None = None  # the first change that no generation has
         self._capture_at = self._copy_at = 0.0
@@ -53,6 +55,7 @@ class Leader:
         self._recorded: Generation | None = None
         self._failures: dict[str, AgentError] = {}  # why members could not hold the current generation
         self._holding = set(restored.disks)  # those that may have chunks to release
+        self._deleted: set[str] = set()  # paths that have left the generations since the last safe one
         self._is_finishing = False
         self._thread = in_background(self._run)
 
@@ -87,6 +90,8 @@ class Leader:
                 not latest[rank]["writes"] if member in absent else latest[rank]["ending"]
                 for rank, member in enumerate(self._ranks)
             ) and not self._judge.obstacle(latest, time.monotonic())
+            if is_whole:
+                self._judge.accept(latest, time.monotonic())
         # With --keep-going, the nodes' results do not depend on each other.
         done = [member for rank, member in enumerate(self._ranks) if latest[rank]["ending"] == "well"]
         wholly = list(replies) if is_whole else done if self._spec["keep_going"] else []
@@ -103,7 +108,7 @@ class Leader:
                 is_whole = False
             else:
                 self._usable = self._merged(captured)
-        self._commit(self._usable, False, [member for member in self._keepers() if member not in absent], check)
+        self._commit(self._usable, False, [member for member in self._recorders() if member not in absent], check)
         return is_whole
 
     def _run(self) -> None:
@@ -168,17 +173,29 @@ class Leader:
                 return
             self._judge.accept(cut, began)
             self._changed_at = now if self._judge.has_changed() else None
-            self._current, self._captured_at = self._merged(captured, age=now - began), now
+            self._current, self._captured_at = self._merged(captured), now
             self._failed_captures, self._copy_at = 0, 0.0
             self._review(now)
 
-    def _merged(self, captured: Mapping[str, Reply], age: float = 0.0) -> Generation:
+    def _merged(self, captured: Mapping[str, Reply]) -> Generation:
         ranks = {member: rank for rank, member in enumerate(self._ranks)}
         changes = {ranks[member]: generation.load_changes(reply["changes"]) for member, reply in captured.items()}
-        merged = self._notices.conflicts(generation.merge(self._current, changes))
-        written = [file for change in changes.values() for file in change.written.values()]
-        is_save = any(not file.is_log for file in written) or (written and all(one.is_log for one in merged.versions()))
-        return merged._replace(time=time.time() - age) if is_save else merged
+        merged = generation.merge(self._current, changes)
+        if not self._spec["keep_going"]:
+            merged = generation.without_versions(merged, self._is_given_up)
+        writes = [(*series, count) for series, count in self._judge.counts().items()]
+        merged = self._notices.conflicts(merged)._replace(writes=writes)
+        paths = set(self._current.files).union(*(change.written for change in changes.values()))
+        self._deleted = (self._deleted | paths).difference(merged.files)
+        has_only_logs = all(file.is_log for file in merged.versions())
+        written = (file for change in changes.values() for file in change.written.values())
+        times = [file.mtime for file in written if has_only_logs or not file.is_log]
+        if not times:
+            return merged
+        return merged._replace(time=min(max(max(times) / 1e9, merged.time or 0.0), time.time()))  # clocks differ
+
+    def _is_given_up(self, path: str, rank: int) -> bool:
+        return self._judge.has_given_up(rank, names.series(self._current.roots, path))
 
     def _make_safe(self) -> None:
         if time.monotonic() < self._copy_at:
@@ -237,22 +254,23 @@ class Leader:
         ranks = {member: able[member] for member in self._ranks if member in able}
         return ranks if len(set(ranks.values())) > 1 else able
 
-    def _keepers(self) -> list[str]:
+    def _recorders(self) -> list[str]:
         first_on_disk = {disk: member for member, disk in reversed(list(self._able_to_hold().items()))}
         on_their_disks = [member for member in self._disks if first_on_disk.get(self._disks[member]) == member]
-        return list(dict.fromkeys([self._calls.me, *on_their_disks[:_KEEPERS]]))
+        return list(dict.fromkeys([self._calls.me, *on_their_disks[:_RECORDERS]]))
 
     def _record(self, save: Generation) -> None:
         copies = save.copies() if self._able_to_hold() else 0
         # One copy is better than none, but must not take the place of a save that has two.
         is_safe = copies > 1 or not save.files or (copies == 1 and not (self._safe and self._safe.copies() > 1))
-        recorders = self._commit(save, is_safe, self._keepers(), self._check)
+        recorders = self._commit(save, is_safe, self._recorders(), self._check)
         copies = min(copies, len({self._disks[member] for member in recorders}))
         self._recorded = save
         if is_safe and (copies == save.copies() or not save.files):
             self._safe = save
             self._notices.saved(self.turn, save, copies)
-            self._each(self._holding, "release", self._check, safe=save.order)
+            self._each(self._holding, "release", self._check, safe=save.order, deleted=sorted(self._deleted))
+            self._deleted = set()
             self._holding = {holder for file in save.versions() for holder in file.holders} | set(self._ranks)
         if copies > 1 or not save.files:
             self._notices.problem(self.turn, None)
@@ -266,8 +284,8 @@ class Leader:
             with contextlib.suppress(AgentError):
                 self._calls.ask(member, "summary", summary=self._notices.summary)
 
-    def _commit(self, save: Generation, is_safe: bool, keepers: Iterable[str], check: Check) -> list[str]:
-        recorded, failed = self._each(keepers, "commit", check, wanted=save._asdict(), is_safe=is_safe)
+    def _commit(self, save: Generation, is_safe: bool, members: Iterable[str], check: Check) -> list[str]:
+        recorded, failed = self._each(members, "commit", check, wanted=save._asdict(), is_safe=is_safe)
         self._failures.update(failed)
         return list(recorded)
 
@@ -275,3 +293,9 @@ class Leader:
         self, members: Iterable[str], name: str, check: Check, **arguments: Any
     ) -> tuple[dict[str, Reply], dict[str, AgentError]]:
         return self._calls.run_each(members, name, check, lambda _: {"turn": self.turn, **arguments})
+
+
+def _earlier_counts(restored: Generation, size: int) -> Counts:
+    """Those of the series that still have files, on ranks that there still are."""
+    present = {names.series(restored.roots, path) for path in restored.files}
+    return {(rank, name): count for rank, name, count in restored.writes if rank < size and name in present}

@@ -10,22 +10,23 @@ import contextlib
 import functools
 import os
 import threading
-import time
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from spin_agent.jobs.checkpoints import generation, inventory, store
+from spin_agent.jobs.checkpoints.baseline import Baseline
 from spin_agent.jobs.checkpoints.calls import UNREACHABLE, Calls, Check, Reply, cancelled
-from spin_agent.jobs.checkpoints.capture import Capture, capture, is_unchanged
+from spin_agent.jobs.checkpoints.capture import capture
 from spin_agent.jobs.checkpoints.fetch import fetch
-from spin_agent.jobs.checkpoints.generation import File, Files, Order
+from spin_agent.jobs.checkpoints.generation import File, Order
 from spin_agent.jobs.checkpoints.installation import Installation
 from spin_agent.jobs.checkpoints.store import Record, Store
 from spin_agent.jobs.checkpoints.tree import Tree, outermost
-from spin_agent.jobs.checkpoints.watcher import Watcher
-from spin_agent.shared import chunks, manifest, records
+from spin_agent.jobs.checkpoints.watcher import Watcher, is_unchanged
+from spin_agent.shared import chunks, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, Spec, own_folder
 from spin_agent.sync.disk_scan import remove_tree
+from spin_agent.sync.moving import new_aside, private_folder
 from spin_agent.sync.workspace import Workspace
 
 _FOR_A_RELAY = 5.0  # seconds to wait for chunks that this node is itself still fetching
@@ -41,16 +42,23 @@ class Member:
         self._lock, self._wanted_by = threading.Lock(), object()
         self._store: Store | None = None
         self._token = ""
-        # What this disk held as of a generation, and the capture that may become part of the next.
-        self._baseline: Files = {}
-        self._baseline_order: Order | None = None
-        self._pending: tuple[Order, Capture] | None = None
-        self._index: chunks.ChunkIndex | None = None
+        self._baseline = Baseline({}, None)
         self._installation: tuple[Record, Installation] | None = None
         calls.quick["chunks"] = self._chunks
-        tasks = (self._survey, self._generation, self._inventory, self._stage, self._apply, self._retire)
-        for task in (*tasks, self._activity, self._capture, self._hold, self._commit, self._release):
-            calls.slow[task.__name__[1:]] = functools.partial(self._in_turn, task)
+        tasks: dict[str, Callable[..., Reply | None]] = {
+            "survey": self._survey,
+            "generation": self._generation,
+            "inventory": self._inventory,
+            "stage": self._stage,
+            "apply": self._apply,
+            "retire": self._retire,
+            "activity": self._activity,
+            "capture": self._capture,
+            "hold": self._hold,
+            "commit": self._commit,
+            "release": self._release,
+        }
+        calls.slow.update((name, functools.partial(self._in_turn, task)) for name, task in tasks.items())
 
     @property
     def store(self) -> Store:
@@ -59,12 +67,12 @@ class Member:
         return self._store
 
     def resolve_paths(self) -> Tree:
-        tree = Tree(self._folder, outermost(self._spec["checkpoints"]))
-        tree.refuse_links_out(self._spec["shared"])
+        tree = Tree(self._folder, outermost(self._spec["checkpoints"]), self._spec["shared"])
+        tree.refuse_links_out()
         return tree
 
     def watch(self) -> Watcher:
-        self.watcher = Watcher(self._tree, self._baseline)
+        self.watcher = Watcher(self._tree, self._baseline.files)
         return self.watcher
 
     def note_activity(self, paths: Iterable[str]) -> None:
@@ -76,7 +84,7 @@ class Member:
         with self._alone(lambda: None):
             if self._store:
                 self._tree.release_disks(self._token)
-                remove_tree(f"{self._store.path}/stage")
+                remove_tree(f"{self._store.data}/stage")
                 self._store.unlock()
 
     def _in_turn(self, task: Callable[..., Reply | None], check: Check, turn: int, **arguments: Any) -> Reply | None:
@@ -106,15 +114,16 @@ class Member:
         if not os.path.isdir(self._folder):
             raise AgentError("it does not have the job's folder yet", code=UNREACHABLE)
         root, spec, me = self._workspace.root, self._spec, self._calls.me
-        path = store.location(root, self._folder, spec, me)
+        self._tree = self.resolve_paths()
+        path, places = store.location(root, self._folder, spec, me), list(self._tree.places.values())
         if (earlier := spec["from_job"]) and not spec["carried"]:
             folder = self._workspace.job_folder(earlier)
-            store.inherit(store.location(root, folder if os.path.isdir(folder) else root, spec, me), path)
-        opened = Store(path)
+            store.inherit(store.location(root, folder if os.path.isdir(folder) else root, spec, me), path, places)
+        opened = Store(path, places)
         opened.lock()
         self._store = opened
         if (record := opened.newest()) and record.is_final:
-            self._baseline = record.generation.view(record.rank)
+            self._baseline = Baseline(record.generation.view(record.rank), None)
 
     # Restoring.
 
@@ -124,7 +133,7 @@ class Member:
         if self.watcher and not self.watcher.activity["ending"]:
             raise AgentError("its processes have not ended yet", code=UNREACHABLE)
         self._tree.release_disks(self._token)
-        self._tree, self._token, self._index = self.resolve_paths(), token, None
+        self._tree, self._token = self.resolve_paths(), token
         held = {"latest": self.store.latest, "safe": self.store.safe}
         return {
             "records": {name: (one.generation.order, one.generation.job) for name, one in held.items() if one},
@@ -139,9 +148,9 @@ class Member:
     def _inventory(self, check: Check, roots: list[str], epoch: int | None) -> Reply:
         margin = self._spec["grace"] + _AFTER_GRACE
         changes = inventory.take(self._tree.only(roots), self.store, epoch, margin, check)
-        self._set_baseline({**self._baseline, **changes.written}, None)
+        self._baseline = Baseline({**self._baseline.files, **changes.written}, None)
         self.store.hold((0, 1), _chunks_of(changes.written.values()))
-        return {"changes": self._as_own(changes), "copies": inventory.copies(self._workspace, changes.written)}
+        return {"changes": self._as_own(changes), "pushed": inventory.pushed(self._workspace, changes.written)}
 
     def _stage(
         self,
@@ -157,16 +166,16 @@ class Member:
         self._tree.release_disks(self._token)
         self._calls.learn(contacts)
         record = Record(generation.load(wanted), rank)
-        files = record.generation.view(rank)
-        self._tree.check(files)
-        self._adopt(_order(descends_from))
-        if self._baseline_order and self._baseline_order > _order(descends_from):
-            self._baseline_order = None  # it has a newer save, which must not be deleted
+        self._tree.check(record.generation)
+        baseline = self._baseline
+        baseline.adopt(_order(descends_from), self.watcher)
+        if baseline.order and baseline.order > _order(descends_from):
+            baseline.order = None  # it has a newer save, which must not be deleted
         tree = self._tree.only(roots)
-        files = {path: file for path, file in files.items() if tree.root_of(path)}
+        files = {path: file for path, file in record.generation.view(rank).items() if tree.root_of(path)}
         logs = self.watcher.writes.logs if self.watcher else set()
         pushed = self._workspace.inputs_of(own_folder(self._spec)).files
-        installation = Installation(tree, f"{self.store.path}/stage", files, self._baseline, logs, pushed, check)
+        installation = Installation(tree, f"{self.store.data}/stage", files, baseline.files, logs, pushed, check)
         self._installation, staging = (record, installation), installation.staging
         for name, _ in staging.missing():
             check()
@@ -178,25 +187,25 @@ class Member:
             return list(dict.fromkeys([*(one for one in holders if one in contacts), *contacts]))
 
         lacking = installation.lacking.items()
-        fetch(self._calls, lacking, sources_of, staging.lacks, lambda _, data: staging.accept([data]), check, relay)
+        fetch(self._calls, lacking, sources_of, staging.lacks, lambda data: staging.accept([data]), check, relay)
 
     def _apply(self, check: Check, was_interrupted: bool, is_final: bool) -> Reply:
         if self._installation is None:
             raise AgentError("its supervisor has restarted", code=UNREACHABLE)
         (record, installation), self._installation = self._installation, None
-        aside = f"{self._workspace.private}/aside/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        aside = new_aside(private_folder(self._workspace.private, self._tree.places.values()))
         last = self.store.newest()  # an earlier job may have broken off
         was_interrupted = was_interrupted or bool(
             last and not last.is_final and last.generation.job != self._spec["id"]
         )
-        moved = installation.apply(aside, self._baseline if self._baseline_order else {}, was_interrupted)
-        self._tree, self._pending, self.watcher = self._tree.only(record.generation.roots), None, None
-        self._set_baseline(record.generation.view(record.rank), record.generation.order)
-        if is_final and self._baseline:
+        moved = installation.apply(aside, self._baseline.files if self._baseline.order else {}, was_interrupted)
+        self._tree, self.watcher = self._tree.only(record.generation.roots), None
+        self._baseline = Baseline(record.generation.view(record.rank), record.generation.order)
+        if is_final and self._baseline.files:
             records.sync_disk(self._folder)  # the next job trusts these files, and the store's copy will go
         with contextlib.suppress(OSError):  # a full disk must not stop the job
             self.store.record(record._replace(is_final=is_final))
-        self.note_activity(self._baseline)
+        self.note_activity(self._baseline.files)
         return {"moved": len(moved), "first": moved[:1], "aside": aside, "installed": len(installation.lacking)}
 
     def _retire(self, check: Check, keeps_record: bool) -> None:
@@ -209,23 +218,11 @@ class Member:
         if staging and as_relay:
             with staging.progress:
                 staging.progress.wait_for(lambda: not any(map(staging.lacks, names)), _FOR_A_RELAY)
-        found = {name: self._read(name) or (staging and staging.index.read(name)) for name in names[:100_000]}
-        present = {name: data for name, data in found.items() if data}
-        return {"names": list(present), "payload": chunks.pack(list(present.values()), deflate=False)}
+        found = (self._read(name) or (staging.index.read(name) if staging else None) for name in names[:100_000])
+        return {"payload": chunks.pack(list(filter(None, found)), deflate=False)}
 
     def _read(self, name: str) -> bytes | None:
-        """Read a chunk from the store, or else from a file under the paths that had it."""
-        if data := self.store.read(name):
-            return data
-        if (index := self._index) is None:
-            index, newest = chunks.ChunkIndex(), self.store.newest()
-            recorded = newest.generation.view(newest.rank) if newest else {}
-            for files in (recorded, self._baseline, self._pending[1].changes.written if self._pending else {}):
-                for path, file in files.items():
-                    if self._tree.root_of(path) and manifest.is_safe(path):
-                        index.add_file(self._tree.locate(path), file.entry)
-            self._index = index
-        return index.read(name)
+        return self.store.read(name) or self._baseline.read(name, self._tree, self.store.newest())
 
     # While an attempt runs.
 
@@ -234,12 +231,12 @@ class Member:
 
     def _capture(self, check: Check, since: Sequence[int], only_logs: bool) -> Reply:
         watcher, order = self._watching(), (since[0], since[1] + 1)
-        self._adopt(_order(since))
-        self._pending = None
+        self._baseline.adopt(_order(since), watcher)
+        self._baseline.pending = None
         self.store.hold(order, [])
         self.store.collect()
-        taken = capture(watcher, self._tree, self.store, self._baseline, only_logs, check)
-        self._pending, self._index = (order, taken), None
+        taken = capture(watcher, self._tree, self.store, self._baseline.files, only_logs, check)
+        self._baseline.propose(order, taken)
         self.store.hold(order, _chunks_of(taken.changes.written.values()))
         return {"activity": taken.activity, "changes": self._as_own(taken.changes)}
 
@@ -257,7 +254,7 @@ class Member:
         sizes = {name: size for _, file in wanted for name, _, size in file.entry.chunks()}
         self.store.hold(_order(order), sizes)
         self.store.collect([_order(order), *map(_order, keep)])
-        lacking = [name for name in sizes if check() or not self.store.has(name)]
+        lacking = [name for name in sizes if check() or self.store.lacks(name)]
         try:
             if lacking:
                 self.store.check_room(sum(map(sizes.__getitem__, lacking)))
@@ -267,10 +264,8 @@ class Member:
         for name in lacking:
             check()
             if data := self._read(name):
-                self.store.put(name, data)
-        fetch(
-            self._calls, wanted, lambda file: file.holders, lambda name: not self.store.has(name), self.store.put, check
-        )
+                self.store.accept(data)
+        fetch(self._calls, wanted, lambda file: file.holders, self.store.lacks, self.store.accept, check)
         self.store.sync()
 
     def _give_room_back(self, order: Order) -> None:
@@ -281,36 +276,25 @@ class Member:
             self.store.check_room(0)
         except AgentError:
             statuses = self._tree.scan()
-            intact = (
-                file for path, file in self._baseline.items() if path in statuses and is_unchanged(file, statuses[path])
-            )
+            intact = (file for path, file in self._baseline.files.items() if is_unchanged(file, statuses.get(path)))
             self.store.discard(_chunks_of(intact))
 
     def _commit(self, check: Check, wanted: Mapping[str, Any], is_safe: bool) -> None:
-        self.store.record(Record(generation.load(wanted)), is_safe)
+        self._tree.check(save := generation.load(wanted))
+        self.store.record(Record(save), is_safe)
 
-    def _release(self, check: Check, safe: Sequence[int]) -> None:
+    def _release(self, check: Check, safe: Sequence[int], deleted: list[str]) -> None:
+        """Free what the safe generation does not need. `deleted` are the paths that it no longer has."""
         self.store.raise_floor(_order(safe))
-        self.store.collect([_order(safe), *([self._pending[0]] if self._pending else [])])
+        pending = self._baseline.pending
+        self.store.collect([_order(safe), *([pending[0]] if pending else [])])
+        if self.watcher:
+            self._baseline.follow_deletions(_order(safe), deleted, self.watcher)
 
     def _watching(self) -> Watcher:
         if self.watcher is None:
             raise AgentError("it is not watching the checkpoints", code=UNREACHABLE)
         return self.watcher
-
-    def _adopt(self, order: Order) -> None:
-        """If the leader has made the last capture into this generation, later changes count from there."""
-        if self._pending and self._pending[0] == order and self.watcher:
-            _, (_, changes, moves_seen) = self._pending
-            deleted = set(changes.deleted)
-            kept = {path: file for path, file in self._baseline.items() if path not in deleted}
-            self._set_baseline({**kept, **changes.written}, order)
-            self._pending = None
-            with self.watcher.changed:
-                del self.watcher.moves[:moves_seen]
-
-    def _set_baseline(self, files: Files, order: Order | None) -> None:
-        self._baseline, self._baseline_order, self._index = files, order, None
 
     def _as_own(self, changes: generation.Changes) -> generation.Changes:
         me = [self._calls.me]

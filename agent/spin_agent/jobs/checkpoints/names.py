@@ -7,6 +7,7 @@ together: all that lies in `step-#/`, or `rank#.pt`. The declared folder, before
 from __future__ import annotations
 
 import re
+from typing import Iterable
 
 _NUMBER = re.compile(r"\d+")
 _RANK = r"(?:rank|shard|node|worker|proc|part|rng_state|random_states)[-_.=]?\d+|__\d+_\d+\.distcp"
@@ -16,10 +17,15 @@ _STEP_FOLDER = re.compile(r"^\d+$|(?:step|epoch|iter|iteration|ckpt|checkpoint|s
 _LOG = re.compile(
     r"\.(?:log|out|err|jsonl|csv|tsv|wandb)$|tfevents|(?:^|[/_.-])logs?(?:[-_.]?\d*\.txt)?$", re.IGNORECASE
 )
+_LAST_FILES = (  # how torch.distributed.checkpoint and Hugging Face's Trainer begin a save, and how they end it
+    (re.compile(r"(.*/)[^/]*\.distcp"), ".metadata"),
+    (re.compile(r"(.*/checkpoint-#/)(?:config\.json|README\.md|training_args\.bin)"), "trainer_state.json"),
+)
 
 
-def series(root: str, path: str) -> str:
+def series(roots: Iterable[str], path: str) -> str:
     """Replace the numbers that change from one save to the next."""
+    root = next(root for root in roots if path == root or path.startswith(f"{root}/"))
     above, inner = ("", path) if path == root else (f"{root}//", path[len(root) + 1 :])
     folder, rest = _split_at_step(inner)
     return above + _RANK_OR_NUMBER.sub(lambda found: found[1] or "#", folder) + rest
@@ -38,6 +44,11 @@ def family(name: str) -> str:
 def is_shard(name: str) -> bool:
     """Whether it is named after a rank, so that the other ranks probably write one too."""
     return bool(_SHARD.search(name.rpartition("//")[2]))
+
+
+def last_of_save(name: str) -> str | None:
+    """The series that completes the save, if this one is of a framework that is known."""
+    return next((found[1] + last for pattern, last in _LAST_FILES if (found := pattern.fullmatch(name))), None)
 
 
 def is_occasional(name: str) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, Callable, cast
 
 from spin_agent.jobs.checkpoints import names
 from spin_agent.jobs.checkpoints.generation import Generation
-from spin_agent.jobs.checkpoints.tree import Tree
 from spin_agent.shared.saves import Saves, newest
 
 _NAMED_CONFLICTS = 5
@@ -81,9 +80,9 @@ class Notices:
 
     def conflicts(self, merged: Generation) -> Generation:
         """Tell of each conflict once, also if it recurs under the name of every save."""
-        tree, new = Tree("/", merged.roots), {}
+        new = {}
         for path in merged.conflicts():
-            family = names.family(names.series(tree.root_of(path) or "", path))
+            family = names.family(names.series(merged.roots, path))
             if family not in merged.told:
                 new[path] = family
         if new:

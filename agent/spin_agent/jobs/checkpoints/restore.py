@@ -166,8 +166,8 @@ class Restore:
 
         replies = self._each(self._ranks, "inventory", arguments)
         changes = {rank: generation.load_changes(replies[one]["changes"]) for rank, one in enumerate(self._ranks)}
-        copies = {rank: replies[one]["copies"] for rank, one in enumerate(self._ranks)}
-        merged = generation.merge(base, inventory.without_stale_copies(changes, copies))
+        pushed = {rank: set(replies[one]["pushed"]) for rank, one in enumerate(self._ranks)}
+        merged = generation.merge(base, inventory.without_stale_copies(changes, pushed))
         newest = max((file.mtime / 1e9 for file in merged.versions()), default=None)
         order = merged.order if merged.files and merged.files != base.files else base.order
         return self._notices.conflicts(merged._replace(order=order, time=newest))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 import socket
 import threading
 import time
@@ -17,6 +16,7 @@ from spin_agent.jobs.checkpoints.restore import Restore
 from spin_agent.jobs.checkpoints.watcher import Watcher
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.links.peers import Credentials
+from spin_agent.shared.descriptors import allow_descriptors
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame
 from spin_agent.shared.jobs import AttemptPlan, Contact, Spec, Verdict
@@ -55,7 +55,7 @@ class Checkpoints:
     # These do not block.
 
     def check_paths(self) -> None:
-        self._member.resolve_paths()
+        self._member.resolve_paths().refuse_stray_links()
 
     def connect(self, credentials: Credentials, contacts: Callable[[], Mapping[str, Contact]]) -> None:
         self._calls.credentials, self._calls.contacts = credentials, contacts
@@ -123,7 +123,7 @@ class Checkpoints:
 
     def _lead_the_end(self, plan: AttemptPlan, verdict: Verdict) -> None:
         turn = plan["attempt"] + 1
-        _allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
+        allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
         restore = Restore(self._spec, plan["ranks"], turn, self._calls, self.notices, self._check_for_interruption)
         try:
             self._in_background(
@@ -154,7 +154,7 @@ class Checkpoints:
 
     def _lead(self, plan: AttemptPlan, check: Check) -> None:
         ranks, turn = plan["ranks"], plan["attempt"]
-        _allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
+        allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
         if restored := Restore(self._spec, ranks, turn, self._calls, self.notices, check).before_attempt():
             check()
             self._leader = Leader(self._spec, plan, self._calls, self.notices, restored)
@@ -245,12 +245,3 @@ class Checkpoints:
                 if activity["ending"]:  # the leader will ask
                     return
                 time.sleep(_PING)
-
-
-def _allow_descriptors(count: int) -> None:
-    """The command does not inherit this: a member that may lead has noted its original limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < count:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
-        )

@@ -1,11 +1,12 @@
 """What one node keeps of a job's checkpoints, in `.spin/saves/<paths>/<node>/`.
 
-chunks/<digest>   content that the script cannot overwrite: this node's own files, and its copies of another's
 latest.json       the newest generation that this node has heard of
 safe.json         the newest that is on two disks
 floor.json        the order of that one. Every holder has this, so that a restore knows if it lacks the newest records
 active            lists the roots that have had files here. Its time is when the job last wrote under them
-pins/, stage/     hard links to files that are being captured, and files that are being restored
+data/             a folder, or a link to one on the paths' disk if that is not the workspace's
+  chunks/<digest> content that the script cannot overwrite: this node's own files, and its copies of another's
+  pins/, stage/   hard links to files that are being captured, and files that are being restored
 
 When a job ends in order only latest.json stays, and tells the next job which files are stale copies.
 """
@@ -22,12 +23,13 @@ from typing import Any, Collection, Iterable, NamedTuple, cast
 
 from spin_agent.jobs.checkpoints import generation
 from spin_agent.jobs.checkpoints.generation import Generation, Order
-from spin_agent.jobs.checkpoints.tree import nearest_folder, outermost
+from spin_agent.jobs.checkpoints.tree import outermost
 from spin_agent.shared import manifest, records
 from spin_agent.shared.chunks import read_chunk
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Spec
 from spin_agent.sync.disk_scan import remove_tree
+from spin_agent.sync.moving import nearest_folder, private_folder
 
 _LARGEST_MARGIN = 1 << 30
 _UNKNOWN: Order = (0, 0)  # holds the chunks that an earlier supervisor left
@@ -47,9 +49,10 @@ def location(workspace: str, folder: str, spec: Spec, node: str) -> str:
 
 
 class Store:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.chunks = f"{path}/chunks"
+    def __init__(self, path: str, places: Collection[str] = ()) -> None:
+        """`places` are those of the checkpoint paths."""
+        self.path, self.data, self.chunks = path, f"{path}/data", f"{path}/data/chunks"
+        self._places = places
         self.reserve = 0  # bytes to leave free for the script's next save
         self.latest, self.safe = self._read("latest"), self._read("safe")
         floor = self._read_plain("floor")
@@ -63,7 +66,7 @@ class Store:
     def lock(self) -> None:
         """Held until this process ends. On a full disk, or one without locks, the job goes on without."""
         try:
-            os.makedirs(self.chunks, 0o700, exist_ok=True)
+            self.make_folders()
             self._lock = os.open(f"{self.path}/lock", os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -78,10 +81,19 @@ class Store:
             os.close(self._lock)
             self._lock = None
 
+    def make_folders(self) -> None:
+        if not os.path.isdir(self.data):
+            os.makedirs(self.path, exist_ok=True)
+            records.remove(self.data)
+            os.makedirs(folder := private_folder(self.data, self._places), 0o700, exist_ok=True)
+            if folder != self.data:
+                os.symlink(folder, self.data)
+        os.makedirs(self.chunks, 0o700, exist_ok=True)
+
     # Chunks.
 
-    def has(self, name: str) -> bool:
-        return name in self._verified or self.read(name) is not None
+    def lacks(self, name: str) -> bool:
+        return name not in self._verified and self.read(name) is None
 
     def read(self, name: str) -> bytes | None:
         if name not in self._present:
@@ -95,9 +107,11 @@ class Store:
         self._verified.discard(name)
         return None
 
+    def accept(self, data: bytes | memoryview) -> None:
+        self.put(manifest.digest(data), data)
+
     def put(self, name: str, data: bytes | memoryview) -> None:
-        if len(name) != manifest.DIGEST_LENGTH or not name.isalnum():
-            raise AgentError(f"{name!r} is not a chunk's name")
+        """`name` must be the digest of the data."""
         self.check_room(len(data))
         temporary = f"{self.chunks}/{threading.get_ident()}.tmp"
         try:
@@ -116,11 +130,11 @@ class Store:
         self._unsynced.append(name)
 
     def check_room(self, size: int) -> None:
-        total, _, free = shutil.disk_usage(nearest_folder(self.chunks))
+        total, _, free = shutil.disk_usage(folder := nearest_folder(self.chunks))
         if free - size < self.reserve + min(total // 100, _LARGEST_MARGIN):
             raise AgentError(
                 f"its disk has {free / 1e6:,.0f} MB free, too little for a copy beside what training needs",
-                f"Free some space under {self.path.rpartition('/' + manifest.PRIVATE + '/')[0]}.",
+                f"Free some space under {os.path.realpath(folder).partition('/' + manifest.PRIVATE)[0]}.",
                 "no-room",
             )
 
@@ -151,7 +165,7 @@ class Store:
         if not os.path.isdir(self.chunks):  # someone has deleted the store
             self._present, self._verified = set(), set()
             with contextlib.suppress(OSError):
-                os.makedirs(self.chunks, 0o700)
+                self.make_folders()
 
     def discard(self, names: Iterable[str]) -> None:
         for name in self._present.intersection(names):
@@ -192,8 +206,9 @@ class Store:
         return max(times), roots
 
     def clear(self, but: Collection[str] = ()) -> None:
-        for name in {"safe.json", "floor.json", "latest.json", "active", "chunks", "stage", "pins"}.difference(but):
-            remove_tree(f"{self.path}/{name}")
+        remove_tree(os.path.realpath(self.data))
+        for name in {"safe.json", "floor.json", "latest.json", "active", "data"}.difference(but):
+            records.remove(f"{self.path}/{name}")
         self.safe = self.floor = None
         self.latest = self.latest if "latest.json" in but else None
         self._present, self._verified = set(), set()
@@ -211,9 +226,11 @@ class Store:
             return None  # other nodes have it
 
 
-def inherit(source: str, target: str) -> None:
+def inherit(source: str, target: str, places: Collection[str]) -> None:
     """Give a job the store of the one that it resumes. Nothing in a store is changed in place, so links will do."""
     if os.path.isdir(source) and not os.path.isdir(target):
         with contextlib.suppress(OSError):
-            ignored = shutil.ignore_patterns("lock", "pins", "stage")
-            shutil.copytree(source, target, copy_function=os.link, ignore=ignored)
+            shutil.copytree(source, target, copy_function=os.link, ignore=shutil.ignore_patterns("lock", "data"))
+            store = Store(target, places)
+            store.make_folders()
+            shutil.copytree(Store(source).chunks, store.chunks, copy_function=os.link, dirs_exist_ok=True)

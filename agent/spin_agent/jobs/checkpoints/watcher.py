@@ -13,14 +13,16 @@ import select
 import stat
 import threading
 import time
+from typing import Container
 
 from spin_agent.jobs.checkpoints import formats, inotify, names
-from spin_agent.jobs.checkpoints.generation import Files
+from spin_agent.jobs.checkpoints.generation import File, Files
 from spin_agent.jobs.checkpoints.judge import Activity
-from spin_agent.jobs.checkpoints.tree import Tree, nearest_folder
+from spin_agent.jobs.checkpoints.tree import Tree
 from spin_agent.jobs.checkpoints.writers import Writers
 from spin_agent.jobs.checkpoints.writes import Writes
-from spin_agent.shared.manifest import ancestors
+from spin_agent.shared.manifest import ancestors, folders_of
+from spin_agent.sync.moving import nearest_folder
 
 _BETWEEN_LOOKS = 0.02
 _IDLE = 1.0
@@ -28,9 +30,13 @@ _SCANNING_SHARE = 0.005  # of one core, when there is no inotify
 _AT_REST = 2.0  # seconds without a change, after which a file is taken to be closed where there is no /proc
 
 
-def signature(status: os.stat_result) -> tuple[int, int]:
+def stamp(status: os.stat_result) -> tuple[int, int]:
     """Not the inode or ctime, which a restore, a rename or a new hard link would change."""
-    return status.st_size, status.st_mtime_ns
+    return 0 if stat.S_ISLNK(status.st_mode) else status.st_size, status.st_mtime_ns
+
+
+def is_unchanged(file: File | None, status: os.stat_result | None) -> bool:
+    return file is not None and status is not None and stamp(status) == (file.size, file.mtime)
 
 
 class Watcher:
@@ -39,7 +45,7 @@ class Watcher:
     def __init__(self, tree: Tree, restored: Files) -> None:
         self.changed = threading.Condition()
         self.moves: list[tuple[str, str | None]] = []  # of folders, since the last generation
-        self.writes = Writes(functools.lru_cache(maxsize=1 << 15)(functools.partial(_series, tree)))
+        self.writes = Writes(functools.lru_cache(maxsize=1 << 15)(functools.partial(names.series, tree.places)))
         self.activity: Activity = self.writes.activity()
         self._tree, self._writers = tree, Writers()
         self._folders: set[str] = set()
@@ -92,9 +98,28 @@ class Watcher:
             self._check_open_files(now)
         has_died = self._writers.has_lost_one(bool(self.writes.open or self._closed))
         self._examine(has_died, now)
-        if not has_died:
-            self.writes.pass_time(now)
+        self.writes.pass_time(now, has_died)
         self._publish()
+
+    def delete(self, files: Files) -> None:
+        """Delete the unchanged ones of these files, and folders that are left empty. It counts as no change.
+
+        If the script opens one of them between the check and the deletion, that one save is incomplete.
+        """
+        self.look(at_once=True)
+        deleted = [
+            path
+            for path, file in files.items()
+            if is_unchanged(file, self._tree.status(path)) and path not in self.writes.open
+        ]
+        for path in deleted:
+            os.unlink(self._tree.locate(path))
+            self.files.pop(path, None)
+            self.writes.forget(path)
+        emptied = self._tree.remove_empty(folders_of(deleted))
+        self._folders.difference_update(emptied)
+        self._emptied.difference_update(emptied)
+        self._catch_up(time.monotonic(), own_deletions={*deleted, *emptied})
 
     def end(self, succeeded: bool, was_killed: bool) -> None:
         """Call this once no process is left."""
@@ -115,7 +140,7 @@ class Watcher:
             self.activity = writes.activity()
             self.changed.notify_all()
 
-    def _catch_up(self, now: float) -> None:
+    def _catch_up(self, now: float, own_deletions: Container[str | None] = ()) -> None:
         if not self._inotify:
             if now >= self._scan_at:
                 self._rescan(None, now)
@@ -124,6 +149,8 @@ class Watcher:
         source, touched, origins = self._inotify, set(), {}
         for event in map(source.resolve, source.read()):
             path = self._tree.name(event.path)
+            if event.mask & inotify.DELETE and path in own_deletions:
+                continue
             if event.mask & inotify.OVERFLOW or (path is None and self._leads_to_a_root(event.path)):
                 self._watch_above()
                 self._rescan(None, now)
@@ -159,8 +186,10 @@ class Watcher:
 
     def _update(self, path: str) -> None:
         status = self._tree.status(path)
-        if status and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+        if status and self._tree.is_saved(path, status):
             self.files[path] = status
+        elif status and not stat.S_ISDIR(status.st_mode):
+            self.files.pop(path, None)
 
     def _close(self, path: str, is_renamed: bool, now: float) -> None:
         if path in self.writes.open or path in self.writes.logs:
@@ -196,7 +225,7 @@ class Watcher:
                 with contextlib.suppress(OSError):
                     is_appending = bool(really_open and really_open[place])
                     self.writes.held_open(path, formats.inspect(place)[0], is_appending, idle, now)
-            elif before and signature(before) == signature(status):
+            elif before and stamp(before) == stamp(status):
                 self._close(path, False, now)
 
     # Folders.
@@ -209,7 +238,7 @@ class Watcher:
                 self._remove(path, now)
             self.moves += [(folder, None) for folder in sorted(known & self._emptied - self._folders)]
         for path, status in found.items():
-            if path not in self.files or signature(self.files[path]) != signature(status):
+            if path not in self.files or stamp(self.files[path]) != stamp(status):
                 self.files[path] = status
                 self.writes.modified(path, now)
                 if is_renamed:
@@ -251,7 +280,3 @@ class Watcher:
         if self._inotify:
             self._inotify.close()
             self._inotify = None
-
-
-def _series(tree: Tree, path: str) -> str:
-    return names.series(tree.root_of(path) or "", path)

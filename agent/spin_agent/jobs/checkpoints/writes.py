@@ -21,6 +21,7 @@ _BRIEFLY = 5.0
 _UNTIL_FAILURE = 60.0  # a script can be slow to exit after an exception, and torchrun can take 30 s more
 _LONG = 600.0
 _LARGE = 1 << 20  # smaller files often shrink for no reason
+_JITTER = 16  # bytes by which saves of one model differ, as the step's number grows
 _RENAMED_WITHIN = 2.0  # a file that is gone this soon had a temporary name
 _HELD_OPEN, _IDLE = 5.0, 60.0
 _BLOCK = 4096
@@ -115,8 +116,8 @@ class Writes:
             self.modified(path, now)
             self.closed(path, now)
         elif has_grown and own and (own.is_text or names.is_log(path)) and not is_trusted:
-            self._contents[path] = content
             self._make_log(path)
+            self._contents[path] = content
             return
         earlier, sizes = own or self._contents.get(series), self._sizes.get(series, [])
         self._contents[path] = self._contents[series] = content
@@ -161,8 +162,7 @@ class Writes:
         members = self._members[series]
         was_last = members == {path}
         is_recent = path in self.open or now - self._finished_at.get(path, -_RENAMED_WITHIN) < _RENAMED_WITHIN
-        self._forget(path)
-        self._contents.pop(path, None)
+        self.forget(path)
         if not members and is_recent and self._counts.get(series, 0) <= 1:
             self._forget_series(series)
         elif was_last:  # the script may delete its only save before it writes the next
@@ -170,10 +170,23 @@ class Writes:
         if was_last and not is_recent and not any(self._members.values()):
             self._suspects[_ALL] = _Suspect(path, now + _LONG)
 
-    def pass_time(self, now: float) -> None:
-        for series in [series for series, suspect in self._suspects.items() if suspect.until <= now]:
+    def forget(self, path: str) -> None:
+        series = self._series_of(path)
+        self._members[series].discard(path)
+        self.logs.discard(path)
+        for by_path in (self.open, self._times_written, self._began, self._finished_at, self._contents):
+            by_path.pop(path, None)
+        if series in self._suspects and self._suspects[series].path == path:
             del self._suspects[series]
-            self.changes += 1
+
+    def pass_time(self, now: float, has_died: bool = False) -> None:
+        for series, suspect in list(self._suspects.items()):
+            if has_died:  # the exception that cut the file short may have ended its writer
+                until = self._finished_at.get(suspect.path, 0.0) + _UNTIL_FAILURE
+                self._suspects[series] = suspect._replace(until=max(suspect.until, until))
+            elif suspect.until <= now:
+                del self._suspects[series]
+                self.changes += 1
 
     def end(self, succeeded: bool, was_killed: bool, now: float) -> None:
         """Note that no process is left. `was_killed` if some outlasted their grace period."""
@@ -183,26 +196,15 @@ class Writes:
             self._suspects = {name: one for name, one in self._suspects.items() if not (succeeded or one.unless_saving)}
 
     def _make_log(self, path: str) -> None:
-        self._forget(path)
+        self.forget(path)
         self.logs.add(path)
         self.changes += 1
         if not self._members[self._series_of(path)]:
-            self._forget_series(self._series_of(path), but=path)
+            self._forget_series(self._series_of(path))
 
-    def _forget(self, path: str) -> None:
-        series = self._series_of(path)
-        self._members[series].discard(path)
-        self.logs.discard(path)
-        for by_path in (self.open, self._times_written, self._began, self._finished_at):
-            by_path.pop(path, None)
-        if series in self._suspects and self._suspects[series].path == path:
-            del self._suspects[series]
-
-    def _forget_series(self, series: str, but: str | None = None) -> None:
-        for by_series in (self._counts, self._most_written, self._members, self._sizes):
+    def _forget_series(self, series: str) -> None:
+        for by_series in (self._counts, self._most_written, self._members, self._sizes, self._contents):
             by_series.pop(series, None)
-        if series != but:
-            self._contents.pop(series, None)
 
 
 def _doubt(path: str, content: Content, earlier: Content | None, sizes: list[int]) -> float:
@@ -210,8 +212,11 @@ def _doubt(path: str, content: Content, earlier: Content | None, sizes: list[int
     if content.is_whole is False and (earlier is None or earlier.is_whole is not False):
         return _LONG
     # A zip file can be torn and still valid: torch.save ends it properly when an exception passes through.
-    if earlier is None or content.size >= 0.9 * earlier.size or _is_whole_json(path, content):
+    if earlier is None or _is_whole_json(path, content):
         return 0.0
+    if content.size >= 0.9 * earlier.size:
+        has_shrunk = content.size < earlier.size - _JITTER and content.size not in sizes
+        return _BRIEFLY if has_shrunk and earlier.size >= _LARGE and not content.is_whole else 0.0
     is_usual = any(0.99 * size <= content.size <= 1.01 * size for size in sizes)
     return 0.0 if is_usual else _UNTIL_FAILURE if earlier.size >= _LARGE else _BRIEFLY
 
@@ -223,7 +228,7 @@ def _is_surely_whole(path: str, content: Content, earlier: Content | None, in_pl
         return earlier is None and bool(content.is_whole)
     # A file that is overwritten without being truncated has its full size all along, but gets its new end last.
     has_old_end = in_place and content.size > _BLOCK and content.tail == earlier.tail
-    return bool(content.is_whole) or (content.size <= 1.01 * earlier.size + 16 and not has_old_end)
+    return bool(content.is_whole) or (abs(content.size - earlier.size) <= _JITTER and not has_old_end)
 
 
 def _is_whole_json(path: str, content: Content) -> bool:
