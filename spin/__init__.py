@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
     from spin.jobs.ranks import Ranks
+    from spin.jobs.sweeps.sweep import Sweep
+    from spin.jobs.sweeps.trials import Trial
     from spin.jobs.terminal import Terminal
     from spin.monitor.metrics import JobMetrics
     from spin.monitor.overview import Overview
@@ -71,8 +73,10 @@ __all__ = [
     "StartError",
     "Status",
     "StillRunning",
+    "Sweep",
     "SyncSet",
     "Terminal",
+    "Trial",
     "Unreachable",
     "UsageError",
     "init",
@@ -99,8 +103,10 @@ _LAZY = {
     "SetConfig": "config",
     "Stacks": "jobs.job",
     "Status": "nodes.status",
+    "Sweep": "jobs.sweeps.sweep",
     "SyncSet": "syncset",
     "Terminal": "jobs.terminal",
+    "Trial": "jobs.sweeps.trials",
     "init": "sync.scaffold",
 }
 _RENAMED = {"Checkup": "DoctorResult", "Obtained": "ProvisionResult"}  # the old names keep working

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from spin.jobs.rank_ranges import RankChoice
     from spin.jobs.ranks import Ranks
     from spin.jobs.submit import RunSettings
+    from spin.jobs.sweeps.space import Parameters, PlannedTrial, Rows
+    from spin.jobs.sweeps.sweep import Sweep
     from spin.jobs.terminal import Terminal
     from spin.monitor.metrics import JobMetrics
     from spin.monitor.overview import Overview
@@ -248,8 +250,54 @@ class SyncSet:
 
         return Submission(self._context, self._pusher, settings).run_tasks(names, args, rerun)
 
+    def sweep(
+        self,
+        command: Sequence[str],
+        params: Parameters | None = None,
+        *,
+        rows: Rows | None = None,
+        trials: int | None = None,
+        seed: int | None = None,
+        per_node: int | None = None,
+        among: NodeChoice = None,
+        stop_early: str | None = None,
+        first_rung: int | None = None,
+        maximize: bool = False,
+        **settings: Unpack[RunSettings],
+    ) -> Sweep:
+        """Run a command once for each combination of `params` and `rows`, or for so many `trials` drawn from them."""
+        from spin.jobs.submit import Submission
+        from spin.jobs.sweeps.rules import SweepRules
+        from spin.jobs.sweeps.space import factors_of
+
+        rules = SweepRules(per_node, among, stop_early, first_rung, maximize)
+        factors = factors_of(params, rows, trials, seed, self._context.reporter.warn)
+        return Submission(self._context, self._pusher, settings).sweep(command, factors, rules)
+
+    def plan_sweep(
+        self,
+        command: Sequence[str],
+        params: Parameters | None = None,
+        *,
+        rows: Rows | None = None,
+        trials: int | None = None,
+        seed: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Sequence[PlannedTrial]:
+        """List the trials that `sweep` would run."""
+        from spin.jobs.sweeps.space import factors_of, planned
+
+        warn = self._context.reporter.warn
+        return planned(factors_of(params, rows, trials, seed, warn), command, env or {}, warn)
+
+    def retry_failed(self, sweep: str | None = None, *, push: bool = False) -> Sweep:
+        """Run a sweep's failed trials again, and go on with it. With `push`, on the project as it is now."""
+        from spin.jobs.sweeps.retry import retry_failed
+
+        return retry_failed(self._context, self._pusher, sweep, push)
+
     def job(self, reference: str | None = None) -> Job:
-        """Find a job by id, unique prefix or name; by default, the owner's latest."""
+        """Find a job or a sweep by id, unique prefix or name; by default, the owner's latest."""
         from spin.jobs.lookup import find_job
 
         return find_job(self._context, reference)
@@ -279,10 +327,10 @@ class SyncSet:
         return self.job(job).wait(timeout)
 
     def stop(self, job: str | None = None, *, grace: Duration | None = None) -> JobInfo:
-        """Stop a job everywhere. With none named, the owner's one running job."""
-        from spin.jobs.lookup import find_job_to_stop
+        """Stop a job, a sweep or a chain of tasks everywhere. With none named, the owner's one that is running."""
+        from spin.jobs.lookup import stop_job
 
-        return find_job_to_stop(self._context, job).stop(grace)
+        return stop_job(self._context, job, grace)
 
     def ranks(self, job: str | None = None) -> Ranks:
         """Show why a job is stuck or slow: what each rank does, and which one holds up the others."""

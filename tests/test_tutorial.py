@@ -22,7 +22,7 @@ def transcript():
 
 def pattern(line):
     """A shown line, with any job id, measurement or version in place of its own, and anything in place of `...`."""
-    varying = r"\b[0-9a-f]{8}\b|[\d.]+ [kMG]B|\b\d+[.m][\w.+]+"
+    varying = r"\b[0-9a-f]{8,12}\b|[\d.]+ [kMG]B|\b\d+[.m][\w.+]+"
     words = [
         ".*" if word == "..." else ".+".join(map(re.escape, word.split("\0")))
         for word in re.sub(varying, "\0", line).split()

@@ -18,6 +18,7 @@ COMMANDS = {
     "sets": ["create", "list", "delete"],
     "files": ["push", "pull", "copy", "ls"],
     "run": ["run", "task"],
+    "sweep": ["sweep"],
     "logs": ["logs"],
     "jobs": ["jobs", "wait", "stop", "stacks"],
     "ranks": ["ranks"],

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 _WORTH_ASKING = 600.0  # seconds; Ctrl-C on a job older than this may be an accident
 
 
-class _Detached(Exception):
+class Detached(Exception):
     pass
 
 
 def follow(
     set_name: str, jobs: Sequence[Job], announce: Callable[[Job], None], interactive: bool, show_ranks: bool = False
 ) -> int:
-    interrupter = _Interrupter(jobs)
+    interrupter = Interrupter(jobs)
     signal.signal(signal.SIGINT, interrupter)
     for job in jobs:
         announce(job)
@@ -42,10 +42,10 @@ def follow(
         else:
             outputs = {job: folded_on_a_terminal(set_name, job, job.log_blocks(follow=True)) for job in jobs}
             print_lines(outputs[jobs[0]] if len(jobs) == 1 else _interleaved(outputs), show_ranks)
-    except (_Detached, BrokenPipeError) as reason:
+    except (Detached, BrokenPipeError) as reason:
         for job in jobs:
             terminal.say(f"job {job.id} goes on; `spinctl logs {set_name} {job.id} --follow` returns to it")
-        return 0 if isinstance(reason, _Detached) else 128 + signal.SIGPIPE
+        return 0 if isinstance(reason, Detached) else 128 + signal.SIGPIPE
     codes = [announce_end(job.wait()) for job in jobs]
     return next(filter(None, codes), 0)  # needs come first, so this is the cause and not an effect
 
@@ -74,11 +74,11 @@ def _interleaved(outputs: dict[Job, Iterable[LogBlock]]) -> Iterator[LogBlock]:
             yield item
 
 
-class _Interrupter:
+class Interrupter:
     """The first Ctrl-C stops the jobs, and the second kills them. The output goes on meanwhile."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs = jobs
+    def __init__(self, jobs: Sequence[Job], kind: str = "job") -> None:
+        self._jobs, self._kind = jobs, kind
         self._stops = 0
 
     def __call__(self, *_: object) -> None:
@@ -86,7 +86,7 @@ class _Interrupter:
             os.write(2, b"leaving; check with `spinctl jobs` that the job has ended\n")
             raise KeyboardInterrupt
         if not self._stops and self._wants_to_detach():
-            raise _Detached
+            raise Detached
         self.escalate()
 
     def escalate(self) -> None:
@@ -110,7 +110,9 @@ class _Interrupter:
 
     def _stop(self, now: bool) -> None:
         names = ", ".join(job.id for job in self._jobs)
-        terminal.say(f"killing job {names}" if now else f"stopping job {names}; Ctrl-C again kills it")
+        terminal.say(
+            f"killing {self._kind} {names}" if now else f"stopping {self._kind} {names}; Ctrl-C again kills it"
+        )
         errors: dict[Job, SpinError] = each(self._jobs, lambda job: job.stop(0 if now else None)).errors
         for job, error in errors.items():
-            terminal.warn(f"job {job.id} could not be stopped: {error}")
+            terminal.warn(f"{self._kind} {job.id} could not be stopped: {error}")

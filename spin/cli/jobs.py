@@ -9,7 +9,7 @@ import click
 from spin.cli import terminal
 from spin.cli.options import command, job_argument, json_option, open_set, set_argument
 from spin.cli.output import print_json, print_line, print_table
-from spin.cli.report import announce_end, duration, explain_failure, remarks, unsafe_saves
+from spin.cli.report import announce_end, count_trials, duration, explain_failure, remarks, sweep_troubles, unsafe_saves
 from spin.config import fold_names
 from spin.errors import SpinError
 from spin.jobs.conditions import Progress
@@ -23,7 +23,7 @@ from spin_agent.shared.verdict import describe_stacks
 @job_argument
 @json_option
 def jobs(set_name: str, job: str | None, as_json: bool) -> None:
-    """List the project's jobs, or describe one.
+    """List the project's jobs and sweeps, or describe one.
 
     \b
       spinctl jobs myset
@@ -47,10 +47,10 @@ def _row(info: JobInfo) -> list[str]:
         info.id,
         info.name or "-",
         info.owner,
-        f"failed ({info.exit_code})" if info.state == "failed" else info.state,
+        f"failed ({info.exit_code})" if info.state == "failed" and not info.sweep else info.state,
         f"{info.started.astimezone():%m-%d %H:%M}",
         "-" if info.state == "unknown" else duration(info),
-        fold_names(node.name for node in info.nodes),
+        fold_names(node.name for node in info.nodes) or "any",
         f"{text}  # {remark[:100]}" if remark else text,
     ]
 
@@ -62,8 +62,9 @@ def _describe(info: JobInfo) -> None:
     )
     detail = info.waiting_for if info.exit_code is None else f"exit code {info.exit_code}"
     facts = {
-        "job": f"{info.id} ({info.name})" if info.name else info.id,
+        "sweep" if info.sweep else "job": f"{info.id} ({info.name})" if info.name else info.id,
         "state": f"{info.state}, {detail}" if detail else info.state,
+        "trials": info.sweep and count_trials(info.sweep).partition(": ")[2],
         "command": shlex.join(info.command),
         "env": " ".join(f"{name}={shlex.quote(value)}" for name, value in info.env.items()),
         "owner": info.owner,
@@ -82,6 +83,10 @@ def _describe(info: JobInfo) -> None:
         print_line(f"{'':10}{warning}")
     if info.saves and info.saves.conflicts:
         print_line(f"{'':10}each node keeps its own {', '.join(info.saves.conflicts)}")
+    for line in sweep_troubles(info.sweep) if info.sweep else []:
+        print_line(f"{'':10}{line}")
+    if info.sweep or not info.nodes:
+        return
     print()
     rows = [
         (node.rank, node.name, node.state, "-" if node.exit_code is None else node.exit_code) for node in info.nodes
@@ -107,7 +112,7 @@ def _progress(progress: Progress) -> dict[str, str]:
 @job_argument
 @json_option
 def wait(set_name: str, job: str | None, as_json: bool) -> int:
-    """Block until a job ends, and exit as it did.
+    """Block until a job or a sweep ends, and exit as it did.
 
     \b
       spinctl wait myset && spinctl pull myset --outputs
@@ -115,7 +120,7 @@ def wait(set_name: str, job: str | None, as_json: bool) -> int:
     info = open_set(set_name).wait(job)
     if as_json:
         print_json(info)
-    return announce_end(info)
+    return announce_end(info, set_name)
 
 
 @command("stop")
@@ -124,7 +129,7 @@ def wait(set_name: str, job: str | None, as_json: bool) -> int:
 @click.option("--grace", metavar="T", help="Time between TERM and KILL.  [default: the job's own]")
 @json_option
 def stop(set_name: str, job: str | None, grace: str | None, as_json: bool) -> int:
-    """Stop a job everywhere, and wait until no process of it is left.
+    """Stop a job, a sweep or a chain of tasks everywhere, and wait until no process of it is left.
 
     \b
       spinctl stop myset --grace 5s
@@ -132,7 +137,7 @@ def stop(set_name: str, job: str | None, grace: str | None, as_json: bool) -> in
     info = open_set(set_name).stop(job, grace=grace)
     if as_json:
         print_json(info)
-    announce_end(info)
+    announce_end(info, set_name)
     return 0 if info.is_over else 1
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import shlex
 from typing import TYPE_CHECKING
 
 from spin.cli import terminal
@@ -10,7 +11,7 @@ from spin.config import fold_names
 from spin.reporter import human_time
 
 if TYPE_CHECKING:
-    from spin.jobs.info import Cause, JobInfo
+    from spin.jobs.info import Cause, JobInfo, SweepProgress
 
 _WHAT_HAPPENED = {
     "exception": "raised an exception",
@@ -20,8 +21,10 @@ _WHAT_HAPPENED = {
 }
 
 
-def announce_end(info: JobInfo) -> int:
+def announce_end(info: JobInfo, set_name: str = "SET") -> int:
     """Say how the job ended, and return the exit code that goes with it."""
+    if info.sweep:
+        return _announce_end_of_sweep(info, info.sweep, set_name)
     attempts = f", in attempt {info.attempt}" if info.attempt else ""
     if not info.is_over:
         silent = fold_names(node.name for node in info.nodes if node.state == "unknown")
@@ -34,6 +37,32 @@ def announce_end(info: JobInfo) -> int:
     if warning := unsafe_saves(info):
         terminal.warn(warning)
     return info.exit_code or 0
+
+
+def _announce_end_of_sweep(info: JobInfo, sweep: SweepProgress, set_name: str) -> int:
+    name, colour = shlex.quote(info.name or info.id), {"succeeded": "green", "failed": "red"}.get(info.state, "yellow")
+    terminal.say(
+        f"after {duration(info)}, with {count_trials(sweep)}", f"sweep {terminal.plain(name)} {info.state}", colour
+    )
+    for line in sweep_troubles(sweep):
+        terminal.say(line)
+    if sweep.failed or info.state == "paused":
+        retry = f"spinctl sweep {set_name} --name {name} --retry-failed"
+        terminal.say(f"next step: `{retry}` runs the failed trials again; with --push, on the code as it is then")
+    return info.exit_code or 0
+
+
+def count_trials(sweep: SweepProgress) -> str:
+    states = ("succeeded", "stopped_early", "failed", "stopped", "running", "queued")
+    counts = [f"{count:,} {state.replace('_', ' ')}" for state in states if (count := getattr(sweep, state))]
+    return f"{sweep.total:,} trial{'s' * (sweep.total > 1)}: {', '.join(counts)}"
+
+
+def sweep_troubles(sweep: SweepProgress) -> list[str]:
+    if sweep.paused:
+        return [f"its first trials all failed alike: {sweep.paused}"]
+    benched = [f"{node} gets no more trials, since its own fail alike: {why}" for node, why in sweep.benched.items()]
+    return [*benched, *filter(None, [sweep.held_up])]
 
 
 def explain_failure(info: JobInfo) -> list[str]:
@@ -60,6 +89,8 @@ def unsafe_saves(info: JobInfo) -> str | None:
 
 def remarks(info: JobInfo) -> list[str]:
     """What a list of jobs should say of this one besides its state, the most pressing first."""
+    if info.sweep:
+        return [count_trials(info.sweep), *sweep_troubles(info.sweep)]
     finding = info.progress and info.progress.finding
     found = [
         info.cause and headline(info.cause),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,16 +26,18 @@ from spin.jobs.launch import as_start_errors
 if TYPE_CHECKING:
     from spin.jobs.job import Job
 
-_OPTIONS = [
+_FIRST_OPTIONS = [
     click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]"),
     click.option(
         "--nodes",
         metavar="X",
         shell_complete=completers.nodes,
-        help="Names or positions (0,2 or 'gpu[1-2]'), or any[:N] for the least busy.",
+        help="Names or positions (0,2 or 'gpu[1-2]'), or any[:N]: the least busy, or with --queue the first free.",
     ),
     click.option("-d", "--detach", is_flag=True, help="Print the job's id and return."),
     click.option("--name", help="A name to find the job by."),
+]
+_JOB_OPTIONS = [  # a sweep has these too
     click.option("--push", is_flag=True, help="Push first."),
     click.option("--warm/--cold", default=None, help="Start Python from a process that has its imports done, or not."),
     env_option,
@@ -45,7 +47,6 @@ _OPTIONS = [
     click.option("--keep-going", is_flag=True, help="One node's failure does not stop the others."),
     click.option("--no-torch-env", is_flag=True, help="Leave out the variables that make a bare torchrun span nodes."),
     click.option("--literal", is_flag=True, help="Do not replace $SPIN_NNODES and its kin in the arguments."),
-    click.option("--isolate", is_flag=True, help="Run in a copy of the snapshot, which later pushes do not reach."),
     click.option(
         "--from",
         "from_job",
@@ -58,20 +59,30 @@ _OPTIONS = [
     click.option("--hang-timeout", metavar="T", help="Fail an attempt when its collectives stand still for this long."),
     click.option("--checkpoints", metavar="PATH", multiple=True, help="Keep this path safe and the same on all nodes."),
     click.option("--gpus", metavar="N", type=click.IntRange(0), help="Claim this many free GPUs on each node."),
-    click.option("--queue", is_flag=True, help="Wait for the GPUs, first come, first served; isolates."),
     click.option("--force", is_flag=True, help="Run `setup` even while another job uses the workspace."),
+]
+_LAST_OPTIONS = [
+    click.option("--isolate", is_flag=True, help="Run in a copy of the snapshot, which later pushes do not reach."),
+    click.option("--queue", is_flag=True, help="Wait for the GPUs, or else until the node is free; isolates."),
     click.option("--show-ranks", is_flag=True, help="Label each line with its rank."),
     click.option("-it", "interactive", is_flag=True, help="Give the first node your terminal, for pdb. Ctrl-] stops."),
 ]
 
 
-def _run_options(function: Callable[..., int]) -> Callable[..., int]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+def _adding(options: Sequence[Callable[..., Any]]) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    def decorate(function: Callable[..., int]) -> Callable[..., int]:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
 
 
-def _settings(
+job_options = _adding(_JOB_OPTIONS)
+_run_options = _adding([*_FIRST_OPTIONS, *_JOB_OPTIONS, *_LAST_OPTIONS])
+
+
+def settings_of(
     everywhere: bool, assignments: tuple[str, ...], no_torch_env: bool, interactive: bool, detach: bool, **rest: Any
 ) -> dict[str, Any]:
     """Turn flags into the keywords of SyncSet.run."""
@@ -92,7 +103,8 @@ def _settings(
 
 def _announce(job: Job) -> None:
     label = f"job {job.id} ({job.task})" if job.task else f"job {job.id}"
-    terminal.say(f"{'queued' if job.was_queued else 'started'} on {fold_names(job.node_names)}", label, "green")
+    where = f"on {fold_names(job.node_names)}" if job.node_names else "until nodes are free"
+    terminal.say(f"{'queued' if job.was_queued else 'started'} {where}", label, "green")
 
 
 @command("run")
@@ -109,7 +121,7 @@ def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, watch: bool, **f
       spinctl run myset --all -- torchrun train.py
       spinctl run myset --all --push -d --restarts 3 -- torchrun train.py
     """
-    settings = _settings(**flags)
+    settings = settings_of(**flags)
     if watch and (flags["detach"] or flags["interactive"]):
         raise UsageError("--watch goes with neither --detach nor -it", "Leave one out.")
     with as_start_errors():  # a scheduler may have no nodes to offer
@@ -171,7 +183,7 @@ def task(
         return 0
     if as_json and not flags["detach"]:
         raise UsageError("--json would be mixed with the tasks' output", "Add -d.")
-    jobs = syncset.task(*names, args=arguments, rerun=rerun, **_settings(**flags))
+    jobs = syncset.task(*names, args=arguments, rerun=rerun, **settings_of(**flags))
     if not flags["detach"]:
         return follow(set_name, jobs, _announce, flags["interactive"], show_ranks)
     for job in jobs:

@@ -12,6 +12,7 @@ from spin.config import Node, fold_names
 from spin.core.parallel import each
 from spin.errors import SpinError, combine, name_some
 from spin.jobs.catalog import Catalog
+from spin.jobs.sweeps.cleaning import remove_sweep
 from spin.transport.context import Context
 from spin_agent.shared.operations import Request
 from spin_agent.shared.operations import clean as operations
@@ -32,7 +33,9 @@ def clean(context: Context, older_than: float, named: Sequence[str] | None) -> C
     """A job that one node cannot remove keeps its record on all. That is raised once the rest has been done."""
     catalog = Catalog(context)
     nodes = [node for node in context.members if node.name not in catalog.errors]
-    steps = _Steps(context, catalog, nodes, _choose(catalog, older_than, named))
+    chosen = _choose(catalog, older_than, named)
+    sweeps = {job: remove_sweep(context, catalog, job, named is None) for job in chosen if job in catalog.sweeps}
+    steps = _Steps(context, catalog, nodes, [job for job in chosen if catalog.is_placed(job)])
 
     inspected = steps.ask(lambda jobs: inspect_jobs(jobs=jobs, workdir=context.workdir, count_outputs=named is None))
     # A record is how outputs are found, so it stays on every node if any node has some.
@@ -46,7 +49,9 @@ def clean(context: Context, older_than: float, named: Sequence[str] | None) -> C
     freed += _remove_leftovers(context, steps, nodes, inspected, older_than)
     if steps.errors:
         raise combine(steps.errors)
-    return CleanResult(steps.jobs, kept, freed, list(catalog.errors))
+    kept += [sweep for sweep, size in sweeps.items() if size is None]
+    gone = [job for job in chosen if job in steps.jobs or not (catalog.is_placed(job) or job in kept)]
+    return CleanResult(gone, kept, freed + sum(filter(None, sweeps.values())), list(catalog.errors))
 
 
 def _remove_leftovers(
@@ -91,7 +96,8 @@ def _choose(catalog: Catalog, older_than: float, named: Sequence[str] | None) ->
         if not info.is_over:
             raise SpinError(f"job {info.id} is {info.state}", "Stop it first.")
     # A record left behind on one node would later tell of a job that lost all the others.
-    return [job for job in chosen if catalog.errors.keys().isdisjoint(catalog.specs[job]["members"])]
+    specs = {**catalog.specs, **{sweep: view.spec for sweep, view in catalog.sweeps.items()}}
+    return [job for job in chosen if catalog.errors.keys().isdisjoint(specs[job]["members"])]
 
 
 class _Steps:

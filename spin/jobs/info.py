@@ -13,7 +13,7 @@ from spin_agent.shared import verdict as verdicts
 from spin_agent.shared.jobs import FaultKind, FinalNodeState, FinalState, Report, Spec, Verdict
 from spin_agent.shared.verdict import Evidence
 
-JobState = Literal[FinalState, "queued", "running", "unknown"]
+JobState = Literal[FinalState, "queued", "running", "unknown", "paused"]  # only a sweep pauses
 NodeState = Literal[FinalNodeState, "queued", "running", "unknown"]
 
 
@@ -37,6 +37,22 @@ class JobNode:
     rank: int
     state: NodeState
     exit_code: int | None
+
+
+@dataclass(frozen=True)
+class SweepProgress:
+    """How many of a sweep's trials are in each state."""
+
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    stopped: int
+    stopped_early: int
+    paused: str | None  # the error that its first trials had in common
+    benched: dict[str, str]  # the nodes that get no more trials, and the error that theirs had in common
+    held_up: str | None  # why trials may not be starting
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,7 @@ class JobInfo:
     checkpoints: list[str] = field(default_factory=list)
     saves: LastSave | None = None
     progress: Progress | None = None  # of a running job, in a listing
+    sweep: SweepProgress | None = None  # if this stands for a sweep; `nodes` are then those that its trials can go to
 
     @property
     def is_over(self) -> bool:
@@ -80,6 +97,10 @@ def missing_report(spec: Spec, reports: Mapping[str, Report]) -> str | None:
 
 def _authority(spec: Spec, reports: Mapping[str, Report]) -> tuple[str, Verdict | None]:
     """A member that knows the last attempt's ranks, and the verdict on it that counts if all have finished."""
+    if spec["linked"] and all(report["over"] for report in reports.values()):
+        # After a split, a sole rank and its spare may both have run. A success counts, even in the earlier attempt.
+        successes = {name: one for name, one in reports.items() if _has_succeeded(one)}
+        reports = successes or reports
     attempt = max(report["attempt"] for report in reports.values())
     known = {name: report["verdict"] for name, report in reports.items() if report["attempt"] == attempt}
     best = None
@@ -88,6 +109,10 @@ def _authority(spec: Spec, reports: Mapping[str, Report]) -> tuple[str, Verdict 
     names = [name for name, one in known.items() if not best or (one and {**one, "nodes": {}} == {**best, "nodes": {}})]
     name = max(names, key=lambda name: reports[name]["ranks"] is not None)
     return name, known[name] if best else None
+
+
+def _has_succeeded(report: Report) -> bool:
+    return report["verdict"] is not None and report["verdict"]["state"] == "succeeded"
 
 
 def describe(
@@ -186,7 +211,7 @@ def _cause(spec: Spec, verdict: Verdict, reports: Mapping[str, Report]) -> Cause
     if cause["kind"] == "node-lost" and own and own["fault"] and own["fault"]["kind"] == "node-lost":
         values["message"] = own["fault"]["message"]  # the others saw only silence; the node itself knows why
         if reports[cause["node"]]["queued"]:
-            values["message"] = "its agent ended while the job was queued, and with it went the job's place and secrets"
+            values["message"] = "its agent ended while the job was about to start"
     if spec["role"] == "setup" and cause["kind"] != "node-lost":
         values["kind"] = "setup"
     return Cause(**values)

@@ -23,10 +23,11 @@ from spin.jobs import unlinked
 from spin.jobs.git import git_state_of
 from spin.jobs.members import Members, node_params
 from spin.jobs.options import RunOptions
-from spin.jobs.preflight import Findings, Preflight, Remembered, setup_of
+from spin.jobs.preflight import Findings, Preflight, Remembered, StartAlone, setup_of
 from spin.jobs.recent import RecentJobs
 from spin.jobs.routes import Routes
 from spin.jobs.spec import build_spec
+from spin.reporter import Reporter
 from spin.sync.git import Clone
 from spin.sync.push import Pusher
 from spin.transport.connections import at_its_address
@@ -79,7 +80,7 @@ class Launch:
                 pushed = self._pusher.push(list(dict.fromkeys(receivers)))
                 self._options = dataclasses.replace(self._options, snapshot=pushed.snapshot)
             members.require_ranks(parallel.each(members.all, self._connections.link))
-            found = Preflight(context, members, self._options, self._start_alone).run()
+            found = Preflight(context, members, self._options, starting_alone(context, self._pusher)).run()
             if not (members.spares or members.absent):
                 self._remembered.write(found, self._pusher.last_snapshot())
             spec = self._submit(self._spec(found), found.routes)
@@ -104,14 +105,6 @@ class Launch:
             return self._submit(self._spec(found), found.routes, assuming=True, push=prepared)
         except _Outdated:
             return None
-
-    def _start_alone(self, nodes: Sequence[Node], options: RunOptions, snapshot: str) -> Spec:
-        """Start `setup`, whose nodes need nothing of each other."""
-        members = Members(nodes, [], self._context.reporter)
-        routes = Routes({}, True, {nodes[0].name: LOOPBACK}, SpinError("not tested"), False)
-        spec = build_spec(self._context, members, options, Findings(snapshot, routes), None)
-        spec.update({"activate": None, "on_end": None, "subdir": ""})
-        return Launch(self._context, self._pusher, members, options)._submit(spec, routes)
 
     def _spec(self, found: Findings) -> Spec:
         root = self._context.project.root
@@ -201,12 +194,7 @@ class Launch:
 
     def _report(self, replies: Mapping[Node, start.Accepted]) -> None:
         reporter = self._context.reporter
-        givers: dict[str, list[str]] = {}
-        for node, reply in replies.items():
-            for text in dict.fromkeys(reply["warnings"]):
-                givers.setdefault(text, []).append(node.name)
-        for text, names in givers.items():
-            reporter.warn(f"{fold_names(names)}: {text}")
+        report_warnings(reporter, {node: reply["warnings"] for node, reply in replies.items()})
         if unseen := dict.fromkeys(path for node in self._members.ranks for path in replies[node]["unseen"]):
             reporter.note(
                 f"this job runs in a copy of the snapshot, and will not see {name_some(unseen)}; "
@@ -220,6 +208,29 @@ class Launch:
         request = start.abandon(job=spec["id"], workdir=spec["workdir"])
         told = parallel.each(self._members.all, lambda node: self._connections.notify(node, request)).values
         return any(told[node] for node in self._members.ranks)
+
+
+def starting_alone(context: Context, pusher: Pusher) -> StartAlone:
+    """For starting `setup`, whose nodes need nothing of each other."""
+
+    def start_alone(nodes: Sequence[Node], options: RunOptions, snapshot: str) -> Spec:
+        members = Members(nodes, [], context.reporter)
+        routes = Routes({}, True, {nodes[0].name: LOOPBACK}, SpinError("not tested"), False)
+        spec = build_spec(context, members, options, Findings(snapshot, routes), None)
+        spec.update({"activate": None, "on_end": None, "subdir": ""})
+        return Launch(context, pusher, members, options)._submit(spec, routes)
+
+    return start_alone
+
+
+def report_warnings(reporter: Reporter, warnings: Mapping[Node, Sequence[str]]) -> None:
+    """Each text once, with the nodes that gave it."""
+    givers: dict[str, list[str]] = {}
+    for node, texts in warnings.items():
+        for text in dict.fromkeys(texts):
+            givers.setdefault(text, []).append(node.name)
+    for text, names in givers.items():
+        reporter.warn(f"{fold_names(names)}: {text}")
 
 
 def _as_start_error(error: SpinError) -> SpinError:

@@ -39,7 +39,8 @@ class RunOptions:
     warm: Sequence[str] | None = None  # as in the spec
     gpus: int = 0
     gpus_optional: bool = False
-    waits: bool = False  # for GPUs, rather than failing
+    per_node: int = 0  # as in the spec
+    waits: bool = False  # for GPUs or its turn, rather than failing
     needs: Sequence[Spec] = ()
     force: bool = False  # run `setup` even under a running job
     terminal: tuple[int, int] | None = None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from spin.config import Node, select_nodes
 from spin.core.parallel import each
@@ -12,17 +13,46 @@ from spin.transport.context import Context
 from spin_agent.shared.operations import start
 
 
+class Pool(NamedTuple):
+    """For placing late: any `size` of these nodes, whichever come free first."""
+
+    nodes: Sequence[Node]
+    size: int
+
+
+def count_of_any(choice: str) -> int | None:
+    match = re.fullmatch(r"any(?::(\d{1,6}))?", choice)
+    return int(match[1] or 1) if match else None
+
+
+def pool_of(context: Context, choice: str, among: str | None = None) -> Pool:
+    if (count := count_of_any(choice)) is None:
+        if among is not None:
+            raise UsageError(
+                "--among is for choosing nodes, and these are chosen already", "Use it with --nodes any:N."
+            )
+        nodes = place(context, choice, 0)
+        return Pool(nodes, len(nodes))
+    nodes = select_nodes(context.config, None if among == "all" else among)
+    _require_fit(context, count, nodes)
+    return Pool(nodes, count)
+
+
+def _require_fit(context: Context, count: int, nodes: Sequence[Node]) -> None:
+    if not 0 < count <= len(nodes):
+        raise UsageError(f"any:{count} does not fit {context.config.name}", f"Ask for 1 to {len(nodes)} nodes.")
+
+
 def place(context: Context, choice: str, gpus: int, env: Mapping[str, str] | None = None) -> tuple[Node, ...]:
     """`choice` is "all", "any[:N]", or names and positions. `gpus` is how many each node must have."""
-    if match := re.fullmatch(r"any(?::(\d{1,6}))?", choice):
-        return _least_busy(context, int(match[1] or 1), gpus, env or {})
+    if (count := count_of_any(choice)) is not None:
+        return _least_busy(context, count, gpus, env or {})
     return select_nodes(context.config, None if choice == "all" else choice)
 
 
 def _least_busy(context: Context, count: int, gpus: int, env: Mapping[str, str]) -> tuple[Node, ...]:
     nodes, connections = context.config.nodes, context.connections
-    if not 0 < count <= len(nodes):
-        raise UsageError(f"any:{count} does not fit {context.config.name}", f"Ask for 1 to {len(nodes)} nodes.")
+    _require_fit(context, count, nodes)
 
     def ask(node: Node) -> start.Load:
         config, base_env = context.config, connections.transport.base_env(node)

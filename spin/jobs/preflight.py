@@ -57,7 +57,16 @@ class Remembered:
 
 
 class Preflight:
-    def __init__(self, context: Context, members: Members, options: RunOptions, start_alone: StartAlone) -> None:
+    def __init__(
+        self,
+        context: Context,
+        members: Members,
+        options: RunOptions,
+        start_alone: StartAlone,
+        called: Sequence[Node] = (),
+    ) -> None:
+        """All nodes must reach those that are `called`; by default, the first and the spares."""
+        self._called = called
         self._context = context
         self._members = members
         self._options = options
@@ -108,7 +117,8 @@ class Preflight:
         return snapshot
 
     def _test_routes(self, members: Sequence[Node]) -> Routes:
-        return find_routes(self._context.connections, members, [members[0], *members[len(self._members.ranks) :]])
+        masters = self._called or [members[0], *members[len(self._members.ranks) :]]
+        return find_routes(self._context.connections, members, masters)
 
     def _settle_routes(self, tested: Mapping[tuple[Node, ...], Routes]) -> Routes:
         options = self._options

@@ -16,8 +16,13 @@ from spin_agent.shared.jobs import Need, Spec
 from spin_agent.shared.operations import peers
 
 
+def new_id() -> str:
+    """48 bits: among 100,000 jobs, two have one id with a chance of 1 in 50,000."""
+    return os.urandom(6).hex()
+
+
 def build_spec(context: Context, members: Members, options: RunOptions, found: Findings, git: GitState | None) -> Spec:
-    config, job = context.config, os.urandom(4).hex()
+    config, job = context.config, new_id()
     if options.hang_timeout and not config.worker_hook:
         raise UsageError("--hang-timeout needs Spin's hook in the job's Python", "Remove `worker_hook: false`.")
     snapshot, routes = found
@@ -55,6 +60,7 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         folder=options.folder or job,
         gpus=options.gpus,
         gpus_optional=options.gpus_optional,
+        per_node=options.per_node,
         waits=options.waits or bool(options.needs),
         needs=[_need(context, members, earlier) for earlier in options.needs],
         terminal=list(options.terminal) if options.terminal else None,
@@ -72,6 +78,7 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         carried=list(options.carried),
         start_at_boot=config.start_at_boot,
         worker_hook=config.worker_hook,
+        token=os.urandom(16).hex(),
         set_name=config.name,
         warm=None if options.warm is None else list(options.warm),
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
@@ -16,7 +15,8 @@ from spin.jobs import checkpoint_paths, secrets, tasks
 from spin.jobs.launch import Launch, as_start_errors
 from spin.jobs.members import Members
 from spin.jobs.options import RunOptions, warm_packages
-from spin.jobs.placement import place
+from spin.jobs.placement import count_of_any, place, pool_of
+from spin.jobs.spec import new_id
 from spin.jobs.variables import warn_of_unexpanded
 from spin.sync.push import Pusher
 from spin.transport.context import Context
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from spin.jobs.catalog import Catalog
     from spin.jobs.info import JobInfo
     from spin.jobs.job import Job
+    from spin.jobs.sweeps.rules import SweepRules
+    from spin.jobs.sweeps.sweep import Sweep
+    from spin_agent.shared.sweeps import Factor
 
 
 class RunSettings(TypedDict, total=False):
@@ -69,15 +72,54 @@ class Submission:
 
     def run(self, command: Sequence[str]) -> Job:
         options = self._options(command, Task(""))
-        if options.waits and not options.gpus:
-            raise UsageError("--queue waits for GPUs, and this job asks for none", "Add --gpus N.")
         with as_start_errors():
+            if self._is_placed_late(options):
+                return self._queue_for_any(options)
             ranks = self._nodes(None, options)
             self._announce_and_push([(ranks, options)])
-            folder = os.urandom(4).hex()
+            folder = new_id()
             with self._carrying(ranks, options.checkpoints, folder if options.isolate else None) as carried:
                 options = dataclasses.replace(options, carried=carried, folder=folder) if carried else options
                 return self._handle(self._launch(ranks, options, first=True))
+
+    def sweep(self, command: Sequence[str], factors: list[Factor], rules: SweepRules) -> Sweep:
+        from spin.jobs.sweeps.launch import SweepLaunch
+        from spin.jobs.sweeps.space import check_use
+        from spin.jobs.sweeps.sweep import Sweep
+
+        if self._settings.get("terminal"):
+            raise UsageError("a sweep's trials have no terminal")
+        context, options = self._context, self._options(command, Task(""))
+        per_node = rules.per_node or (0 if options.gpus else 1)
+        options = dataclasses.replace(options, isolate=True, waits=True, per_node=per_node)
+        check_use(factors, command, options.env, options.literal, context.reporter.warn)
+        with as_start_errors():
+            choice = selector(self._settings.get("nodes"))
+            if choice is None and self._earlier:  # only its own nodes have its outputs
+                choice = ",".join(node.name for node in self._nodes(None, options))
+            pool = pool_of(context, choice or "any", selector(rules.among))
+            if pool.size > 1 and count_of_any(choice or "any") is None:
+                where = fold_names(node.name for node in pool.nodes)
+                context.reporter.note(f"each trial spans {where}; to give each one of them, use --among")
+            self._announce(pool.nodes, [options])
+            launch = SweepLaunch(context, self._pusher, pool, options)
+            return Sweep(context, launch.run("sweep", factors, rules.halving(), bool(self._settings.get("push"))))
+
+    def _is_placed_late(self, options: RunOptions) -> bool:
+        """Not if files must first be brought to its nodes, or if spares must be given it too."""
+        is_any = count_of_any(selector(self._settings.get("nodes")) or "") is not None
+        shares_saves = any(is_within(path, self._context.config.shared) for path in options.checkpoints)
+        has_spares = options.restarts and self._context.config.spares
+        return options.waits and is_any and not (self._earlier or shares_saves or has_spares or options.gpus_optional)
+
+    def _queue_for_any(self, options: RunOptions) -> Job:
+        from spin.jobs.sweeps.launch import SweepLaunch
+        from spin.jobs.sweeps.unplaced import UnplacedJob
+
+        pool = pool_of(self._context, selector(self._settings.get("nodes")) or "any")
+        self._announce(pool.nodes, [options])
+        launch = SweepLaunch(self._context, self._pusher, pool, options)
+        return UnplacedJob(self._context, launch.run("job", [], None, bool(self._settings.get("push"))))
 
     def run_tasks(self, names: Sequence[str], arguments: Sequence[str], rerun: bool) -> list[Job]:
         """Start the named tasks, and the needs that they lack. Those that must wait are held by the nodes."""
@@ -109,6 +151,8 @@ class Submission:
                     state = f"is under way as job {earlier[0]['id']}" if earlier else "has succeeded before"
                     where = fold_names(node.name for node in ranks)
                     self._context.reporter.note(f"{name} {state} on {where}; --rerun runs it again")
+            if len(order) == 1 and self._is_placed_late(alone := steps[order[0]][1]):  # a chain shares its nodes' files
+                return [self._queue_for_any(alone)]
             return self._start_chain({name: steps[name] for name in order if name in steps}, awaited)
 
     def _start_chain(
@@ -118,7 +162,7 @@ class Submission:
             raise UsageError(f"-it is for one task, and these would run: {', '.join(steps)}", "Run its needs first.")
         self._announce_and_push(list(steps.values()))
         isolate = any(options.isolate for _, options in steps.values())
-        folder = os.urandom(4).hex()
+        folder = new_id()
         saving = list(dict.fromkeys(node for ranks, options in steps.values() if options.checkpoints for node in ranks))
         paths = checkpoint_paths.checked(self._context, [one for _, step in steps.values() for one in step.checkpoints])
         with self._carrying(saving, paths, folder if isolate else None) as carried:
@@ -135,7 +179,7 @@ class Submission:
             for name, (ranks, options) in steps.items():
                 needs = [spec for need in self._context.config.tasks[name].needs for spec in awaited[need]]
                 # Tasks of one command take turns at the GPUs.
-                waits = options.gpus > 0 and (options.waits or any(spec["gpus"] for spec in started))
+                waits = options.waits or (options.gpus > 0 and any(spec["gpus"] for spec in started))
                 options = dataclasses.replace(options, needs=needs, waits=waits)
                 started.append(self._launch(ranks, options, first=not started))
                 awaited[name] = started[-1:]
@@ -155,6 +199,7 @@ class Submission:
         restarts = task.restarts if restarts is None else restarts
         required = [*self._context.config.secrets, *task.secrets, *given.get("secrets", ())]
         grace = seconds(given.get("grace"))
+        claimed = task.gpus or task.max_gpus if gpus is None else gpus
         return RunOptions(
             command=command,
             name=own.get("name") or name,
@@ -173,9 +218,10 @@ class Submission:
             stall_timeout=seconds(own.get("stall_timeout")),
             hang_timeout=seconds(own.get("hang_timeout")),
             checkpoints=self._checkpoints(own.get("checkpoints", ()), task),
-            gpus=task.gpus or task.max_gpus if gpus is None else gpus,
+            gpus=claimed,
             gpus_optional=gpus is None and task.max_gpus > 0,
-            waits=given.get("queue", False),
+            per_node=int(own.get("queue", False) and not claimed),
+            waits=given.get("queue", False) and bool(claimed or not is_need),
             force=given.get("force", False),
             terminal=own.get("terminal"),
             warm=warm_packages(given.get("warm"), task, self._context.config),
@@ -203,15 +249,18 @@ class Submission:
 
     def _announce_and_push(self, steps: Sequence[tuple[Sequence[Node], RunOptions]]) -> None:
         members = dict.fromkeys(node for ranks, options in steps for node in (*ranks, *self._spares(ranks, options)))
-        asked = {name: value for _, options in steps for name, value in options.env.items()}
-        warn_of_unexpanded(self._context.reporter, {**self._context.config.env, **asked})
-        saved = {path for _, options in steps for path in options.checkpoints}
-        checkpoint_paths.warn_of_pushed_files(self._context, sorted(saved))
-        if names := dict.fromkeys(name for _, options in steps for name in options.secrets):
-            where = fold_names(node.name for node in members)
-            self._context.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")
+        self._announce(list(members), [options for _, options in steps])
         if self._settings.get("push") and len(steps) > 1:  # a single job brings its push along
             self._pushed = self._pusher.push(list(members | dict.fromkeys(self._context.config.spares))).snapshot
+
+    def _announce(self, members: Sequence[Node], steps: Sequence[RunOptions]) -> None:
+        asked = {name: value for options in steps for name, value in options.env.items()}
+        warn_of_unexpanded(self._context.reporter, {**self._context.config.env, **asked})
+        saved = {path for options in steps for path in options.checkpoints}
+        checkpoint_paths.warn_of_pushed_files(self._context, sorted(saved))
+        if names := dict.fromkeys(name for options in steps for name in options.secrets):
+            where = fold_names(node.name for node in members)
+            self._context.reporter.note(f"sending the secret{'s' * (len(names) > 1)} {', '.join(names)} to {where}")
 
     def _carrying(
         self, ranks: Sequence[Node], paths: Sequence[str], folder: str | None
@@ -274,4 +323,4 @@ class Submission:
     @functools.cached_property
     def _earlier(self) -> Spec | None:
         reference = self._settings.get("from_job")
-        return self._catalog.specs[self._catalog.find(reference).id] if reference else None
+        return self._catalog.specs[self._catalog.find_placed(reference).id] if reference else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from spin.config import Node, SetConfig, Task
@@ -86,6 +86,26 @@ def earlier_runs(context: Context, catalog: Catalog, name: str, nodes: Sequence[
     if doubts:  # running it again unasked could cost a day, or overwrite a good checkpoint
         context.reporter.warn(doubts[0])
     return unfinished
+
+
+def left_unneeded(stopped: Spec, live: Mapping[str, Spec], chain: Collection[str]) -> list[str]:
+    """The jobs of a chain that have no purpose without a stopped one, each before those that it needs.
+
+    `live` are all the jobs that were not over, the newest first.
+    """
+
+    def needs(spec: Spec) -> set[str]:
+        return {need["id"] for need in spec["needs"]}
+
+    ended = {stopped["id"]: stopped}
+    for job in reversed(list(live)):  # those that wait for it end by themselves
+        if not needs(live[job]).isdisjoint(ended):
+            ended[job] = live[job]
+    for job in (job for job in live if job in chain and job not in ended):
+        needers = {other for other, spec in {**live, **ended}.items() if job in needs(spec)}
+        if needers and needers <= ended.keys():
+            ended[job] = live[job]
+    return [job for job in live if job in chain and job in ended]
 
 
 def _has_own_outputs(context: Context, job: str, nodes: Sequence[Node]) -> bool:

@@ -119,7 +119,7 @@ def test_a_sweep_fills_all_the_nodes(local_world, gpus, tmp_path):
     wait_until(lambda: sorted(os.listdir(tmp_path)) == ["node0-0", "node0-1", "node1-2", "node1-3"], "four to run")
     listed = local_world.json("jobs")["jobs"]
     assert sorted(job["state"] for job in listed) == ["queued"] * 8 + ["running"] * 4
-    assert sorted(job["nodes"][0]["name"] for job in listed) == ["node0"] * 6 + ["node1"] * 6
+    assert sorted(node["name"] for job in listed for node in job["nodes"]) == ["node0"] * 2 + ["node1"] * 2
     (tmp_path / "go").touch()
     wait_until(
         lambda: [job["state"] for job in local_world.json("jobs")["jobs"]] == ["succeeded"] * len(jobs), "all", 120
@@ -159,15 +159,21 @@ def test_a_queued_job_starts_with_the_controller_cut_off(own_world):
     assert (first[0], second[0]) == ("0", "1") and first[1:] == second[1:] == [first[1], "14"]
 
 
-def test_a_node_that_loses_a_queued_job_fails_it_and_says_so(own_world):
+def test_a_queued_job_outlasts_a_reboot_unless_it_has_secrets(own_world):
     world = own_world(2)
-    with_gpus(world)["node1"].set_users({0: 4242})
-    job = world.detach("--all", "--gpus", "1", "--queue", "--", "true")
+    fakes = with_gpus(world)
+    for fake in fakes.values():
+        fake.set_users({0: 4242})
+    queue = ["--all", "--gpus", "1", "--queue"]
+    secret = world.detach(*queue, "--secret", "TOKEN", "--", "true", env={"TOKEN": "hunter2hunter2"})
+    plain = world.detach(*queue, "--", "true")
     world.cluster.crash("node1")
     world.cluster.boot("node1")
-    cause = world.json("wait", job, code=125)["cause"]
-    assert (cause["node"], cause["kind"]) == ("node1", "node-lost") and "secrets" in cause["message"]
-    world.spin("run", "--gpus", "1", "--", "true")
+    cause = world.json("wait", secret, code=125)["cause"]
+    assert cause["node"] == "node1" and "secrets" in cause["message"]
+    for fake in fakes.values():
+        fake.set_users({})
+    world.spin("wait", plain)
 
 
 def test_the_documented_sweep_runs(local_world, gpus):
@@ -175,4 +181,4 @@ def test_the_documented_sweep_runs(local_world, gpus):
     assert len(sweep.strip().splitlines()) <= 10
     local_world.write({"train.py": "import sys\nprint(f'val_loss={abs(float(sys.argv[2]) - 0.001)}')\n"})
     output = local_world.program([sys.executable, "-c", sweep]).stdout
-    assert len(output.splitlines()) == 4 and "0.001 succeeded val_loss=0.0" in output.splitlines()
+    assert len(output.splitlines()) == 4 and "0.001 succeeded 0.0" in output.splitlines()

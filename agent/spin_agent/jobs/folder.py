@@ -3,6 +3,7 @@
 spec.json       what was asked for
 state.json      what this node knows; there from the moment that the job starts
 attempt-<n>/    the output of each attempt in which this node held a rank
+queued.json     what another agent needs to take the job over, while that is queued
 membership.json what this node needs to come back to the job, while that runs
 reserve         disk space kept for the state, in case the job fills the disk
 """
@@ -18,7 +19,7 @@ from typing import Any, Iterator
 from spin_agent.jobs import backup, membership
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import AttemptPlan, Spec, State, upgraded_spec, upgraded_state
+from spin_agent.shared.jobs import AttemptPlan, Spec, State, sweep_of, upgraded_spec, upgraded_state
 from spin_agent.shared.operations.jobs import RunningJob
 from spin_agent.shared.paths import NodePaths
 from spin_agent.system import processes
@@ -185,13 +186,18 @@ def this_process() -> tuple[str, int, str | None]:
     return processes.boot_id(), os.getpid(), processes.birth(os.getpid())
 
 
-def all_folders(node_paths: NodePaths) -> Iterator[JobFolder]:
+def all_folders(node_paths: NodePaths, trials: bool = True) -> Iterator[JobFolder]:
     for name in {*_names_in(node_paths.jobs), *backup.job_ids(node_paths.jobs)}:
-        yield JobFolder(os.path.join(node_paths.jobs, name))
+        if trials or not sweep_of(name):
+            yield JobFolder(os.path.join(node_paths.jobs, name))
 
 
 def is_supervised(state: State) -> bool:
-    boot, pid, birth = state["supervisor"]
+    return is_alive(state["supervisor"])
+
+
+def is_alive(process: tuple[str, int, str | None]) -> bool:
+    boot, pid, birth = process
     return boot == processes.boot_id() and processes.birth(pid) == birth
 
 
@@ -222,17 +228,19 @@ def running_nearby(node_paths: NodePaths, workspace: str) -> list[str]:
     return [
         spec["id"]
         for node in neighbours
-        for spec, state in _unfinished(node, workspace)
+        for spec, state in _unfinished(node, workspace, trials=node != node_paths)
         if spec["role"] != "setup" and not state["queued"] and (node != node_paths or is_supervised(state))
     ]
 
 
-def _unfinished(node_paths: NodePaths, workspace: str | None) -> Iterator[tuple[Spec, State]]:
+def _unfinished(node_paths: NodePaths, workspace: str | None, trials: bool = False) -> Iterator[tuple[Spec, State]]:
+    """A sweep leaves thousands of folders. Without `trials`, those that run are found by their backups alone."""
     backed_up = set(backup.job_ids(node_paths.jobs))
-    for folder in all_folders(node_paths):
-        # Finished jobs have neither, so their records need not be read.
-        if os.path.basename(folder.path) in backed_up or os.path.exists(f"{folder.path}/reserve"):
-            with contextlib.suppress(AgentError):
-                state = folder.state()
-                if state and not state["over"] and workspace in (None, state["workspace"]):
-                    yield folder.spec(), state
+    names = (name for name in _names_in(node_paths.jobs) if trials or not sweep_of(name))
+    # Finished jobs have neither, so their records need not be read.
+    for name in backed_up.union(name for name in names if os.path.exists(f"{node_paths.jobs}/{name}/reserve")):
+        folder = JobFolder(f"{node_paths.jobs}/{name}")
+        with contextlib.suppress(AgentError):
+            state = folder.state()
+            if state and not state["over"] and workspace in (None, state["workspace"]):
+                yield folder.spec(), state

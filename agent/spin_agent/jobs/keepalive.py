@@ -12,6 +12,7 @@ import os
 import subprocess
 import threading
 
+from spin_agent.shared import records
 from spin_agent.shared.operations.outages import Supplies
 from spin_agent.shared.paths import NodePaths, agent_command
 from spin_agent.shared.rpc import write_all
@@ -29,8 +30,8 @@ class Keepalive:
         """`work` is the id of a job or a sweep. It goes on waiting even if there are no means to watch over it."""
         with self._lock, contextlib.suppress(OSError):
             self._held.add(work)
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(_flag(self._node_paths), os.O_CREAT | os.O_EXCL, 0o600))
+            if not has_held(self._node_paths):
+                records.write_atomically(_flag(self._node_paths), b"")
             if self._watchdog is None or self._watchdog.poll() is not None:
                 self._start()
             if supplies and (supplies["secrets"] or supplies["base_env"]):
@@ -54,7 +55,7 @@ class Keepalive:
 
 def left_behind(memory: int) -> dict[str, Supplies]:
     """What a dead agent held, by the id of its work."""
-    supplies = {}
+    supplies: dict[str, Supplies] = {}
     with open(memory, "rb") as file:
         file.seek(0)
         for line in file:
@@ -65,8 +66,12 @@ def left_behind(memory: int) -> dict[str, Supplies]:
 
 def at_boot(node_paths: NodePaths) -> None:
     """Start an agent if work has ever waited here. One that finds none leaves after ten minutes."""
-    if os.path.exists(_flag(node_paths)):
+    if has_held(node_paths):
         subprocess.run(_revival(node_paths), check=False)
+
+
+def has_held(node_paths: NodePaths) -> bool:
+    return os.path.exists(_flag(node_paths))
 
 
 def _revival(node_paths: NodePaths) -> list[str]:

@@ -12,9 +12,8 @@ import time
 
 from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import Spec
+from spin_agent.shared.jobs import Spec, sweep_of
 from spin_agent.shared.paths import runtime_dir
-from spin_agent.shared.sweeps import sweep_of
 from spin_agent.system import processes
 
 _WIDTH = 128

@@ -45,15 +45,19 @@ def new(
 
 
 def write(folder: str, membership: Membership) -> None:
-    params: NodeParams = {
-        **membership["params"],
+    records.write_record(f"{folder}/membership.json", {**membership, "params": without_secrets(membership["params"])})
+
+
+def without_secrets(params: NodeParams) -> NodeParams:
+    """Those of the parameters that may be stored."""
+    return {
+        **params,
         "secrets": {},
         "base_env": None,
         "login": None,
         "devices": None,
         "gpu_env": {},
     }
-    records.write_record(f"{folder}/membership.json", {**membership, "params": params})
 
 
 def read(folder: str) -> Membership | None:

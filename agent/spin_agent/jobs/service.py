@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from spin_agent.jobs import lifelines, membership
 from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, all_folders, running_in
 from spin_agent.jobs.output.reading import LogReader
 from spin_agent.jobs.ranks_service import RanksService
+from spin_agent.jobs.search import matches
 from spin_agent.jobs.supervise import control
 from spin_agent.links.session import Session
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import HaltReason, Report, State, report
 from spin_agent.shared.operations import jobs
-from spin_agent.shared.operations.jobs import Cursor, Listing, Output
+from spin_agent.shared.operations.jobs import Cursor, Listing, Output, Search
 from spin_agent.shared.rpc import Handlers
+
+if TYPE_CHECKING:
+    from spin_agent.jobs.sweeps.service import SweepService
 
 _LINGER_STEPS = 8
 _LONGEST_UNREAD = 1.0  # seconds; files do not show a supervisor's death, nor a state that could not be stored
@@ -26,7 +30,8 @@ _FASTEST_POLL, _SLOWEST_POLL, _SLOWEST_POLL_FOR_TYPING = 0.004, 0.1, 0.015
 
 
 class JobService:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, sweeps: Callable[[], SweepService | None] = lambda: None) -> None:
+        self._sweeps = sweeps
         self._session = session
         self._node_paths = session.node_paths
 
@@ -64,10 +69,15 @@ class JobService:
         state = self._state(job)
         return {"stacks": [] if state["over"] or state["queued"] else control.ask(state["socket"], "stacks")["stacks"]}
 
-    def _list_jobs(self, project: str, only: list[str] | None, full: bool) -> Listing:
-        listing = Listing(reports={}, specs={}, unreadable=[])
-        paths = self._node_paths
-        for folder in all_folders(paths) if only is None else [JobFolder.of(paths, job) for job in only]:
+    def _list_jobs(self, project: str, only: list[str] | None, full: bool, search: Search | None = None) -> Listing:
+        listing = Listing(reports={}, specs={}, sweeps={}, unreadable=[])
+        paths, sweeps = self._node_paths, self._sweeps()
+        if search:
+            specs = {folder.path: folder.spec for folder in all_folders(paths, trials=False)}
+            only = list(dict.fromkeys(matches({**specs, **(sweeps.specs() if sweeps else {})}, project, search)))
+        if sweeps:  # first, since a queued job passes from there to a folder of its own
+            sweeps.add_to(listing, project, only)
+        for folder in all_folders(paths, trials=False) if only is None else [JobFolder.of(paths, job) for job in only]:
             try:
                 if (state := control.current_state(folder)) and (spec := folder.spec())["project"] == project:
                     listing["reports"][spec["id"]] = found = _report(state, full)

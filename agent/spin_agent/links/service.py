@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Sequence
 
 from spin_agent.links import peers
+from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact
 from spin_agent.shared.operations import peers as operations
 from spin_agent.shared.rpc import Handlers, in_background
@@ -38,6 +40,14 @@ class PeerService:
             if key not in self._open:
                 self._open[key] = peers.Listener(self._node, peers.credentials(pem), self._for_peers, ports, loopback)
         return {**self._open[key].contact(), "nccl_address": None if loopback else nccl.default_address()}
+
+    def listen_again(self, pem: str, ports: Sequence[int] | None, loopback: bool, port: int) -> Contact:
+        """Listen on the port that an earlier agent had, if that is free, so that the peers find this one."""
+        key, credentials = (pem, tuple(ports or ()), loopback), peers.credentials(pem)
+        with self._lock, contextlib.suppress(AgentError):
+            if key not in self._open:
+                self._open[key] = peers.Listener(self._node, credentials, self._for_peers, (port, port), loopback)
+        return self.listen(pem, ports, loopback)
 
 
 def _probe(pem: str, contact: Contact, linger: float) -> operations.Probed:

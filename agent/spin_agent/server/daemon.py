@@ -25,6 +25,7 @@ from spin_agent.links.session import Session
 from spin_agent.server import memory
 from spin_agent.server.commands import MachineService
 from spin_agent.server.debuggers import DebuggerService
+from spin_agent.server.waiting import WaitingWork
 from spin_agent.shared import loopback, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame, ProtocolError
@@ -50,7 +51,11 @@ class Agent:
         self._login = LoginEnvironment()
         self._relay = Relay()
         self._pending = PendingJobs(node_paths)
-        self._peers = PeerService(node_paths.node, {**self._relay.for_peers(), **self._pending.for_peers()})
+        for_peers = {**self._relay.for_peers(), **self._pending.for_peers()}
+        self._peers = PeerService(node_paths.node, for_peers)
+        self._start = StartService(node_paths, self._login, self._pending, self._peers)
+        self._waiting = WaitingWork(self._start)
+        for_peers["sweep"] = self._waiting.answer_peer
         self._gateway = Gateway()
         self._sessions: set[Session] = set()
         self._idle_since = time.monotonic()
@@ -59,6 +64,10 @@ class Agent:
     def serve(self, listener: socket.socket) -> None:
         """Accept connections. Survive a shortage of descriptors, threads or memory, since queued jobs live here."""
         memory.tune()
+        try:
+            self._waiting.adopt()
+        except Exception:  # what is not taken over is closed as lost, when it is asked about
+            _log_exception()
         with contextlib.suppress(RuntimeError):  # without a thread, jobs come back when they are asked about
             in_background(outages.bring_back, self._node_paths)
         listener.settimeout(HEARTBEAT_INTERVAL)
@@ -134,9 +143,10 @@ class Agent:
             **BrowseService(session, self._relay).handlers(),
             **ResumeService(session, self._relay).handlers(),
             **GatewayService(session, self._gateway, self._login).handlers(),
-            **StartService(self._node_paths, self._login, self._pending, self._peers).handlers(),
-            **JobService(session).handlers(),
             **MetricsService(self._node_paths).handlers(),
+            **self._start.handlers(),
+            **self._waiting.handlers(),
+            **JobService(session, self._waiting.sweeps_if_any).handlers(),
             **DebuggerService(session).handlers(),
             **warm.handlers(),
             **outages.OutageService(session, self._login).handlers(),
@@ -148,7 +158,7 @@ class Agent:
         self._dismissed = not self._has_jobs()
 
     def _has_jobs(self) -> bool:
-        return not self._pending.is_empty() or (
+        return not self._waiting.is_empty() or (
             lifelines.has_supervisors() and bool(running_in(self._node_paths, None))
         )
 
@@ -156,7 +166,7 @@ class Agent:
         now = time.monotonic()
         if self._dismissed and self._has_jobs():
             self._dismissed = False  # after a job, peers may still ask how it ended
-        if self._sessions or lifelines.has_supervisors() or not self._pending.is_empty() or warm.has_parents():
+        if self._sessions or lifelines.has_supervisors() or not self._waiting.is_empty() or warm.has_parents():
             self._idle_since = now
             return False
         dismissed = self._dismissed or self._gateway.is_spent()

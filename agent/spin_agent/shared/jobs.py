@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
 from spin_agent.shared.saves import Saves
@@ -93,7 +94,8 @@ class Spec(Rules):
     from_job: str | None  # that job's `folder`, or its id if it was not isolated
     gpus: int
     gpus_optional: bool  # a node that has fewer gives what it has
-    waits: bool  # for its needs or for GPUs, held by the agents
+    per_node: int  # how many such jobs a node runs at a time; 0 for no limit
+    waits: bool  # for its needs, for GPUs or for its turn, held by the agents
     needs: list[Need]
     terminal: list[int] | None  # rows and columns, if the first node has one
     log_limit: int
@@ -107,6 +109,7 @@ class Spec(Rules):
     carried: list[str]  # checkpoint paths that the controller has filled from other nodes; no earlier save counts there
     start_at_boot: bool
     worker_hook: bool
+    token: str  # shows a peer that the caller is a member of this job
     set_name: str  # for commands that a node suggests
     warm: list[str] | None  # None: cold. Otherwise the packages to load ahead; with none named, they are learned
 
@@ -269,6 +272,8 @@ def upgraded_spec(stored: Spec) -> Spec:
         "set_name": "SET",
         "warm": None,
         "frozen": None,
+        "per_node": 0,
+        "token": "",
     }
     return cast(Spec, {**added, **stored})
 
@@ -307,6 +312,17 @@ def may_rejoin(spec: Spec) -> bool:
 def own_folder(spec: Spec) -> str | None:
     """The name of the job's isolated copy, or None if it runs in the workspace."""
     return spec["folder"] if spec["isolate"] else None
+
+
+def trial_id(sweep: str, index: int, run: int) -> str:
+    """The id of a trial's job. Other ids are hexadecimal, so a listing tells them apart without reading a record."""
+    return f"{sweep}t{index}r{run}" if run else f"{sweep}t{index}"
+
+
+def sweep_of(job: str) -> str | None:
+    """The sweep that a job is a trial of."""
+    match = re.fullmatch(r"([0-9a-f]+)t\d+(r\d+)?", job) if "t" in job else None
+    return match[1] if match else None
 
 
 def fault(kind: FaultKind, detail: str, message: str) -> Fault:

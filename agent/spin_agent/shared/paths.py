@@ -30,6 +30,10 @@ class NodePaths(NamedTuple):
         return os.path.join(self.folder, "jobs")
 
     @property
+    def sweeps(self) -> str:
+        return os.path.join(self.folder, "sweeps")
+
+    @property
     def top(self) -> str:
         """Spin's state folder. Each Slurm allocation keeps its own state below it."""
         above = os.path.dirname(self.state)

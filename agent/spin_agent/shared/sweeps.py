@@ -6,7 +6,6 @@ A job that is queued for any nodes is a sweep too, of the kind "job": it has one
 from __future__ import annotations
 
 import math
-import re
 from typing import Literal, Sequence, TypedDict
 
 from spin_agent.shared.jobs import FinalState, Spec
@@ -79,9 +78,11 @@ class Summary(TypedDict):
     """What one member knows of a sweep. The one with the greatest `length` knows most."""
 
     length: int
-    round: int
+    kind: Literal["sweep", "job"]
+    order: Order
     total: int
     counts: dict[str, int]  # of the trials that are not waiting, by state; "cut" are those that were stopped early
+    running: list[TrialRecord]
     stopped: bool
     paused: str | None  # the error that the first trials had in common
     benched: dict[str, str]  # nodes that get no more trials, and why
@@ -90,6 +91,7 @@ class Summary(TypedDict):
     only_trial: TrialRecord | None  # of the kind "job"
     runs_here: int
     lacks: Literal["secrets", "quorum"] | None
+    problem: str | None  # why this member cannot store its votes
 
 
 def voters_among(members: Sequence[str]) -> Sequence[str]:
@@ -107,14 +109,3 @@ def parameters_of(factors: Sequence[Factor], index: int) -> dict[str, str]:
         index, row = divmod(index, len(factor["rows"]))
         pairs[:0] = zip(factor["names"], factor["rows"][row])
     return dict(pairs)
-
-
-def trial_id(sweep: str, index: int, run: int) -> str:
-    """The id of a trial's job. Other ids are hexadecimal, so a listing tells them apart without reading a record."""
-    return f"{sweep}t{index}r{run}" if run else f"{sweep}t{index}"
-
-
-def sweep_of(job: str) -> str | None:
-    """The sweep that a job is a trial of."""
-    match = re.fullmatch(r"([0-9a-f]+)t\d+(r\d+)?", job) if "t" in job else None
-    return match[1] if match else None

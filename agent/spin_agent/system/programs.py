@@ -9,8 +9,8 @@ import sys
 from typing import Mapping, Sequence
 
 from spin_agent.shared.errors import AgentError
+from spin_agent.shared.shell_text import SHELLS
 
-SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "fish", "csh", "tcsh")
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _PAGES_IN_AN_ARGUMENT = 32  # Linux's MAX_ARG_STRLEN
 _TO_LF = "Save it with LF line ends (dos2unix does that), and push again."

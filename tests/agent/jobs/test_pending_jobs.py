@@ -24,7 +24,7 @@ from tests.sync.files import put
 def submission(syncset):
     """Of a job on node0 alone."""
     spec = {**syncset.run(["true"])._spec, "id": "job", "folder": "job"}
-    params = {"name": "node0", "pem": None, "base_env": {}, "secrets": {}}
+    params = {"name": "node0", "pem": None, "base_env": {}, "secrets": {}, "has_given_env": False}
     return {"spec": spec, "params": params, "shared_folders": [], "contacts": {}, "assumed": None, "push": None}
 
 

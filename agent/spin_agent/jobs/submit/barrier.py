@@ -40,6 +40,7 @@ class Board:
         self.changed = threading.Condition()
         self.is_submitted = False
         self.called_off: Verdict | None = None
+        self.on_call_off: Callable[[], object] | None = None  # for a job that waits with no thread
         self.last_used = time.monotonic()
         self._notices: dict[str, Any] = {}
         self._relayed: dict[str, dict[str, Any]] = {}  # by member
@@ -76,13 +77,13 @@ class Board:
         with self.changed:
             self.called_off = self.called_off or verdict
             self.changed.notify_all()
+        if on_call_off := self.on_call_off:
+            on_call_off()
 
-    def pause(self, timeout: float | None, until: Callable[[], object] = lambda: False) -> None:
-        """Raises CalledOff if the job is, or is meanwhile."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.called_off or until(), timeout)
-            if self.called_off:
-                raise CalledOff(self.called_off)
+    def check(self) -> None:
+        """Raises CalledOff if the job is."""
+        if self.called_off:
+            raise CalledOff(self.called_off)
 
 
 class Barrier:
@@ -104,7 +105,7 @@ class Barrier:
             followed: Decision = self.read(self.leader, step)
             return followed
         decision = decide({self._me: report, **self.read_all(step, self._spec["members"][1:], threads)})
-        self._board.pause(0)
+        self._board.check()
         self._board.post(step, decision)
         return decision
 
@@ -143,7 +144,7 @@ class Barrier:
         deadline = time.monotonic() + _SUBMISSION_TIMEOUT
         while True:
             if stoppable or not self._spec["linked"]:
-                self._board.pause(0)
+                self._board.check()
             if self._spec["linked"]:
                 notices = self.ask(member, self._contacts.get(member), "notice", job=self._spec["id"], key=key)
             elif time.monotonic() - self._board.last_used < _SUBMISSION_TIMEOUT:

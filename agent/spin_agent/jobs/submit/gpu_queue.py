@@ -7,22 +7,26 @@ Jobs stand in the same order on all their nodes, so none can wait for another in
 clock (it is Skeen's algorithm): each node proposes a place behind all that it has seen, and the highest becomes the
 job's place on every node. Until then the job holds the proposed place, from which it can only move back.
 
+A job that asks for no GPUs can wait in the same way for a turn on the node; see turns.py.
+
 After an upgrade, the earlier version's agent still holds the jobs that it queued. They count as ahead of ours.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import time
-from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Container, Iterator, Mapping, NamedTuple, Sequence
 
 from spin_agent.jobs.folder import queued_elsewhere
+from spin_agent.jobs.submit import turns
 from spin_agent.jobs.supervise import claims
 from spin_agent.jobs.supervise.claims import Claim
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import Spec
+from spin_agent.shared.jobs import Spec, sweep_of
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import in_background
 from spin_agent.system.gpus import Device
@@ -47,14 +51,20 @@ class GpuDemand(NamedTuple):
 class QueueEntry:
     """One job's place in this node's queue."""
 
-    def __init__(self, spec: Spec, env: Mapping[str, str], node_paths: NodePaths) -> None:
-        self.env = env
+    def __init__(self, spec: Spec, env: Mapping[str, str], node_paths: NodePaths, queued: Container[str] = ()) -> None:
+        """`queued` are the ids of the jobs in this agent's queue."""
+        self._find_supply = (
+            functools.partial(claims.supply, env)
+            if spec["gpus"]
+            else functools.partial(turns.supply, node_paths, spec["per_node"], queued)
+        )
+        self._takes_a_turn = not spec["gpus"]
         self.place = (0, spec["id"])
         self.is_settled = False  # whether that is its place on all its nodes
-        self._supply, self._seen = claims.supply(env), time.monotonic()
+        self._supply, self._seen = self._find_supply(), time.monotonic()
         self.count, _, self.holder = self._demand_of(spec)
         self._node_paths = node_paths
-        self._earlier_elsewhere = {other["id"] for other in queued_elsewhere(node_paths)}
+        self._earlier_elsewhere = {other["id"] for other in queued_elsewhere(node_paths) if spec["gpus"]}
         self._troubled_since: float | None = None
         self.granted: Callable[[Claim], None] | None = None  # None while the job waits for something else
         self.refused: Callable[[AgentError], None] | None = None
@@ -67,7 +77,7 @@ class QueueEntry:
     def look(self, unless_within: float = 0.0) -> dict[str, str]:
         """What is using each device, claimed or not. This is slow, and finds a GPU that has broken meanwhile."""
         if self.count and time.monotonic() - self._seen >= unless_within:
-            self._supply, self._seen = claims.supply(self.env), time.monotonic()
+            self._supply, self._seen = self._find_supply(), time.monotonic()
             self._require_enough()
         return self._supply.users
 
@@ -84,7 +94,7 @@ class QueueEntry:
         free = [device for device in self._supply.devices if device.uuid not in unavailable]
         claim = claims.take(free, self.count, self.holder, self._supply.vendor)
         self._troubled_since = None
-        return claim
+        return claim._replace(devices=[], env={}) if claim and self._takes_a_turn else claim
 
     def shortage(self, users: Mapping[str, str], ahead: Sequence[GpuDemand]) -> AgentError:
         devices = self._supply.devices
@@ -106,7 +116,7 @@ class QueueEntry:
     def _demand_of(self, spec: Spec) -> GpuDemand:
         devices = self._supply.devices
         count = min(spec["gpus"], len(devices)) if spec["gpus_optional"] else spec["gpus"]
-        return GpuDemand(count, devices, f"job {spec['id']} of {spec['owner']}")
+        return GpuDemand(count if spec["gpus"] else 1, devices, claims.name_of(spec))
 
     def _require_enough(self) -> None:
         _, devices, _, remarks = self._supply
@@ -123,6 +133,18 @@ class GpuQueue:
         self.last_place = 0
         self._entries: list[QueueEntry] = []
         self._serving = False
+        self._has_news = threading.Event()
+        self.ids: set[str] = set()
+
+    def waiting(self) -> dict[str, GpuDemand]:
+        """What the jobs wait for, in their order, by id."""
+        with self._lock:
+            return {entry.place[1]: entry.demand for entry in self._entries}
+
+    def await_grant(self, entry: QueueEntry, granted: Callable[[Claim], None]) -> None:
+        """The job waits for nothing else any more."""
+        entry.granted = granted
+        self._has_news.set()
 
     def claim_now(self, entry: QueueEntry) -> Claim:
         users = entry.look(unless_within=_FRESH)
@@ -154,6 +176,7 @@ class GpuQueue:
             self.last_place += 1
             entry.place = (self.last_place, entry.place[1])
             self._entries.append(entry)
+            self.ids.add(entry.place[1])
             return self.last_place
 
     def advance_to(self, place: int) -> None:
@@ -171,6 +194,7 @@ class GpuQueue:
     def leave(self, entry: QueueEntry) -> None:
         with self._lock, contextlib.suppress(ValueError):
             self._entries.remove(entry)
+            self.ids.discard(entry.place[1])
             self._lock.notify_all()
 
     def _ahead_of(self, entry: QueueEntry) -> list[QueueEntry]:
@@ -183,8 +207,9 @@ class GpuQueue:
                 self._serving = bool(self._entries)
                 if not self._serving:
                     return
+                self._has_news.clear()
                 entries = list(self._entries)
-            time.sleep(self._advance(entries))
+            self._has_news.wait(self._advance(entries))
 
     def _advance(self, entries: Sequence[QueueEntry]) -> float:
         """Grant the first claim that can be, and return how long to wait. No error may end the only thread."""
@@ -207,13 +232,13 @@ class GpuQueue:
         return _OTHERS_TICK if hopefuls else _TICK
 
     def _grant(self, entry: QueueEntry) -> bool:
-        users = entry.look()
+        users = entry.look(unless_within=_TICK if sweep_of(entry.place[1]) else 0)  # a trial has only just looked
         with self._lock:
             if entry not in self._entries or entry.granted is None:
                 return True
             claim = entry.take(users, entry.behind(self._ahead_of(entry)))
             if claim:
-                self._entries.remove(entry)
+                self.leave(entry)
                 entry.granted(claim)
             return claim is not None
 

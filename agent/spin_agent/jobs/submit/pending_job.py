@@ -9,7 +9,8 @@ The members go through these steps together, with a barrier after each:
     prepared   a supervisor has all that it needs to run the command. The leader's decision starts the job.
 
 Until that last decision nothing has run anywhere, so a job starts on all of its nodes or on none. A job that waits is
-recorded after `accepted`, and goes on without the controller. Its secrets are in this process's memory alone.
+recorded after `accepted`, and goes on without the controller. It has no thread until its turn comes, and outlasts its
+agent (see adoption.py). Its secrets are only ever in memory.
 """
 
 from __future__ import annotations
@@ -19,9 +20,10 @@ import os
 import time
 from typing import Callable, NamedTuple, TypedDict, cast
 
-from spin_agent.jobs.folder import JobFolder, first_state, running_in
+from spin_agent.jobs.folder import JobFolder, first_state, running_in, this_process
+from spin_agent.jobs.keepalive import Keepalive
 from spin_agent.jobs.run import launchers, setup
-from spin_agent.jobs.submit import isolation, rehearsal
+from spin_agent.jobs.submit import isolation, queue_records, rehearsal
 from spin_agent.jobs.submit.barrier import Barrier, Board, CalledOff, unstarted
 from spin_agent.jobs.submit.gpu_queue import GpuQueue, QueueEntry
 from spin_agent.jobs.supervise import control
@@ -29,7 +31,8 @@ from spin_agent.jobs.supervise.claims import Claim
 from spin_agent.jobs.supervise.presence import CANDIDATES
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault
+from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault, sweep_of
+from spin_agent.shared.operations.outages import Supplies
 from spin_agent.shared.operations.start import CALLED_OFF, OUTDATED, Accepted, Submission
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.verdict import STOPPED_EXIT_CODE
@@ -50,6 +53,7 @@ class Dependencies(NamedTuple):
 
     node_paths: NodePaths
     queue: GpuQueue
+    keepalive: Keepalive
     socket: Callable[[], str]  # where a queued job can be stopped
     ending: Callable[[str], Ending]
 
@@ -69,17 +73,19 @@ class PendingJob:
         self._claim: Claim | None = None
         self._state: State | None = None  # of a job that waits
         self._stop_grace: float | None = None
+        self._wake: Callable[[], object] = lambda: None
+        self.needs = list(self.spec["needs"]) if self._is_rank else []  # those that have yet to succeed
 
     def accept(self, own_contact: Contact | None, payload: bytes) -> Accepted:
-        """Start the job; or, if it waits, record it, for `wait_and_start` to go on with."""
+        """Start the job; or, if it waits, record it, for `park` to go on with."""
         if self._submission["assumed"]:
             self._barrier.timeout = 0  # the remembered routes may be wrong, and the controller can test them again
         try:
-            self._board.pause(0)
+            self._board.check()
             self._check_and_queue(own_contact, payload)
             self._barrier.timeout = self.spec["lost_after"]
             if self.spec["waits"]:
-                self._record()
+                self._record(own_contact)
             else:
                 self._accepted["warnings"] += self._start()
         except CalledOff as off:
@@ -90,9 +96,12 @@ class PendingJob:
             raise
         return self._accepted
 
-    def wait_and_start(self) -> None:
+    def start_in_turn(self) -> None:
         try:
-            self._await_turn()
+            self._board.check()
+            # This can take days, so the leader spends only one thread on it.
+            self.spec["master_port"] = self._barrier.agree("ready", True, lambda _: self._free_port(), threads=1)
+            queue_records.remove(self._folder)  # from here on, another agent could not tell what has happened
             self._start()
         except CalledOff as off:
             self.give_up(off.verdict)
@@ -102,6 +111,9 @@ class PendingJob:
     def stop(self, grace: float | None) -> None:
         self._stop_grace = grace
         self._board.call_off(unstarted(self.spec, self._me, STOPPED_EXIT_CODE, None, failed=False))
+
+    def fail(self, error: Exception) -> None:
+        self._board.call_off(self.failure(error))
 
     def failure(self, error: Exception) -> Verdict:
         cause: Cause = {"node": self._me, **fault("setup", "start", f"it could not start: {explain(error)}")}
@@ -120,6 +132,7 @@ class PendingJob:
             job_code.leave(self._workspace, self.spec, self._me)
         self._barrier.give_up(verdict, tell=self._state is not None)
         if self._state:
+            queue_records.remove(self._folder)
             self._state["troubles"] = troubles.all()
             self._state["verdict"] = verdict if self._is_rank else None
             self._state["over"], self._state["ended"] = True, time.time()
@@ -142,20 +155,29 @@ class PendingJob:
                 self._barrier.agree("checked", True, all)
 
         self._accepted["unseen"] = isolation.prepare(workspace, spec, self._submission["shared_folders"], node_paths)
-        if spec["waits"] and not spec["needs"]:
+        if spec["waits"] and not (spec["needs"] or spec["frozen"]):  # a sweep's command has been checked
             self._accepted["warnings"] += rehearsal.check_command(spec, self._params, workspace)
-        if spec["gpus"]:
-            self._entry = QueueEntry(spec, rehearsal.gpu_environment(spec, self._params, workspace), node_paths)
+        self._make_entry(workspace)
         for need in spec["needs"] if self._is_rank else ():
             # GPUs are kept for this job while it waits, so a job that is ahead of its need must not stand behind it.
             self._agent.queue.advance_to(self._ask_about(need)["last_place"])
-        queued = self._entry if self._entry and self._entry.count and self._is_rank else None
+        queued = self._queued
         proposal = self._agent.queue.join(queued) if queued else 0
         place, port = self._barrier.agree("accepted", proposal, lambda all_: (max(all_.values()), self._free_port()))
         if queued:
             self._agent.queue.settle(queued, place)
         spec["master_port"] = port
         self._accepted["mismatch"] = launchers.warning(spec) if self._is_leader else None
+
+    def _make_entry(self, workspace: Workspace) -> None:
+        spec = self.spec
+        if spec["gpus"] or (spec["per_node"] and self._is_rank):
+            env = rehearsal.gpu_environment(spec, self._params, workspace) if spec["gpus"] else {}
+            self._entry = QueueEntry(spec, env, self._agent.node_paths, self._agent.queue.ids)
+
+    @property
+    def _queued(self) -> QueueEntry | None:
+        return self._entry if self._entry and self._entry.count and self._is_rank else None
 
     def _push(self, payload: bytes) -> None:
         node_paths, push = self._agent.node_paths, self._submission["push"]
@@ -168,13 +190,20 @@ class PendingJob:
         if shares_disks:  # another node may be applying it for this one
             self._barrier.agree("applied", True, all)
 
-    def _record(self) -> None:
+    def _record(self, own_contact: Contact | None) -> None:
         workspace = self._agent.node_paths.resolve(self.spec["workdir"])
         state = first_state(self.spec, self._me, workspace, os.urandom(8).hex(), self._agent.socket())
         state["queued"] = True
         self._folder.create(self.spec)
         self._folder.save(state)
         self._state = state
+        if not sweep_of(self.spec["id"]):  # a sweep places a lost trial again
+            queue_records.write(self._folder, self._submission, own_contact, self._entry.place[0] if self._entry else 0)
+            self._agent.keepalive.hold(self.spec["id"], self._supplies())
+
+    def _supplies(self) -> Supplies:
+        params = self._params
+        return Supplies(secrets=params["secrets"], base_env=params["base_env"] if params["has_given_env"] else None)
 
     def _explain(self, verdict: Verdict) -> AgentError:
         """What to tell the controller, which hears from every member."""
@@ -184,43 +213,70 @@ class PendingJob:
         if verdict["decider"] != self._me:
             return AgentError(f"the job could not start on {cause['node']}: {cause['message']}", code=CALLED_OFF)
         text, next_step = f"{cause['node']} was lost: {cause['message']}", "`spinctl doctor` checks the network."
-        return AgentError(text, next_step, "refused" if self._barrier.timeout else OUTDATED)
+        return AgentError(text, next_step, "node-lost" if self._barrier.timeout else OUTDATED)
 
     # Waiting.
 
-    def _await_turn(self) -> None:
-        if self._is_rank:
-            for need in self.spec["needs"]:
-                self._await_need(need)
-            self._await_gpus()
-        # This can take days, so the leader spends only one thread on it.
-        self.spec["master_port"] = self._barrier.agree("ready", True, lambda _: self._free_port(), threads=1)
+    def adopt(self, state: State) -> None:
+        """Take over the record of a dead agent's job."""
+        state["supervisor"], state["socket"] = this_process(), self._agent.socket()
+        self._state = state
+        self._folder.try_to_save(state)
+
+    def queue_again(self, place: int) -> None:
+        self._make_entry(Workspace(self._agent.node_paths.resolve(self.spec["workdir"])))
+        if queued := self._queued:
+            self._agent.queue.join(queued)
+            self._agent.queue.settle(queued, place)
+        self._agent.keepalive.hold(self.spec["id"], self._supplies())
+
+    def park(self, wake: Callable[[], object]) -> None:
+        """Wait, with no thread. `wake` is called, perhaps twice, when it is time for `start_in_turn`."""
+        self._wake = self._board.on_call_off = wake
+        if self._board.called_off:
+            wake()
+        elif not self.needs:
+            self._await_devices()
+
+    def check_needs(self) -> bool:
+        """Return whether a parked job still waits for any. While it does, this must be called now and then."""
+        try:
+            self._board.check()
+            while self.needs and self._has_succeeded(self.needs[0]):
+                del self.needs[0]
+        except CalledOff as off:
+            self._board.call_off(off.verdict)
+        except Exception as error:
+            self.fail(error)
+        if not self.needs:
+            self._await_devices()
+        return bool(self.needs) and not self._board.called_off
 
     def _ask_about(self, need: Need) -> Ending:
         if self._me in need["members"]:
             return self._agent.ending(need["id"])
         return cast(Ending, self._barrier.ask(need["members"][0], need["contact"], "ending", job=need["id"]))
 
-    def _await_need(self, need: Need) -> None:
-        while not (ended := self._ask_about(need)["verdict"]):
-            self._board.pause(0.25 if self._me in need["members"] else 1.0)
-        if ended["state"] != "succeeded":
+    def _has_succeeded(self, need: Need) -> bool:
+        ended = self._ask_about(need)["verdict"]
+        if ended and ended["state"] != "succeeded":
             blamed = ended["cause"]
             message = f"it needs {need['name']} (job {need['id']}), which {'failed' if blamed else 'was stopped'}"
             found = fault(blamed["kind"] if blamed else "exit", "need", message)
             cause: Cause = {"node": blamed["node"] if blamed else self._me, **found}
             raise CalledOff(unstarted(self.spec, self._me, ended["exit_code"], cause, failed=False))
+        return ended is not None
 
-    def _await_gpus(self) -> None:
+    def _await_devices(self) -> None:
         def granted(claim: Claim) -> None:
-            with self._board.changed:
-                self._claim = claim
-                self._board.changed.notify_all()
+            self._claim = claim
+            self._wake()
 
-        if self._entry and self._entry.count:
-            self._entry.refused = lambda error: self._board.call_off(self.failure(error))
-            self._entry.granted = granted
-            self._board.pause(None, until=lambda: self._claim)
+        if queued := self._queued:
+            queued.refused = self.fail
+            self._agent.queue.await_grant(queued, granted)
+        else:
+            self._wake()
 
     # Starting.
 
@@ -249,7 +305,7 @@ class PendingJob:
             # The leader may be starting this very moment, so a stop must now wait, and go to the supervisor.
             return dict(self._barrier.read(self._barrier.leader, key, stoppable=False))
         contacts = {self._me: contact, **self._barrier.read_all("prepared", members[1:])}
-        self._board.pause(0)
+        self._board.check()
         self._board.post("all contacts", contacts)
         self._board.post("coordinators' contacts", {name: contacts[name] for name in coordinators & contacts.keys()})
         return contacts

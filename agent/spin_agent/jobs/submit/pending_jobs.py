@@ -8,10 +8,12 @@ import time
 from typing import Any
 
 from spin_agent.jobs.folder import JobFolder
+from spin_agent.jobs.keepalive import Keepalive
 from spin_agent.jobs.submit import isolation
 from spin_agent.jobs.submit.barrier import Board
 from spin_agent.jobs.submit.gpu_queue import GpuQueue
 from spin_agent.jobs.submit.pending_job import Dependencies, Ending, PendingJob
+from spin_agent.jobs.submit.queue_records import Orphan
 from spin_agent.jobs.supervise import control, shapes
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, Verdict
@@ -21,6 +23,7 @@ from spin_agent.shared.rpc import Handlers, in_background, listen_privately, ser
 from spin_agent.shared.verdict import STOPPED_EXIT_CODE
 from spin_agent.sync.workspace import Workspace
 
+_NEEDS_TICK = 0.25
 _KEPT = 600.0  # seconds for which a job's notices and reply stay, for slow members and for a repeated request
 
 
@@ -38,7 +41,10 @@ class _Slot:
 class PendingJobs:
     def __init__(self, node_paths: NodePaths) -> None:
         self.queue = GpuQueue()
+        self.keepalive = Keepalive(node_paths)
         self._node_paths = node_paths
+        self._needy: set[PendingJob] = set()  # parked until other jobs have succeeded
+        self._is_checking_needs = False
         self._slots: dict[str, _Slot] = {}
         self._lock = threading.RLock()
         self._socket_path: str | None = None
@@ -86,36 +92,76 @@ class PendingJobs:
         if not pending:
             self._undo(job, workdir)
 
-    def _accept(self, slot: _Slot, submission: Submission, own_contact: Contact | None, payload: bytes) -> Accepted:
-        agent = Dependencies(self._node_paths, self.queue, self._open_socket, self._ending)
+    def adopt(self, orphan: Orphan) -> PendingJob:
+        """The caller parks it."""
+        job = self._hold(self._slot(orphan.submission["spec"]["id"]), orphan.submission)
+        job.adopt(orphan.state)
+        self.queue.advance_to(orphan.record["place"])
+        return job
+
+    def park(self, job: PendingJob) -> None:
+        slot, once = self._slot(job.spec["id"]), threading.Lock()
+
+        def start() -> None:
+            try:
+                job.start_in_turn()
+            finally:
+                self._release(slot, job)
+
+        def wake() -> None:
+            if once.acquire(blocking=False):
+                try:
+                    in_background(start)
+                except RuntimeError as error:  # no thread can be started, and nothing else would close the record
+                    job.give_up(job.failure(error))
+                    self._release(slot, job)
+
+        job.park(wake)
+        with self._lock:
+            if job.needs and not once.locked():
+                self._needy.add(job)
+            if self._needy and not self._is_checking_needs:
+                try:
+                    self._is_checking_needs = bool(in_background(self._check_needs))
+                except RuntimeError as error:
+                    job.fail(error)
+
+    def _check_needs(self) -> None:
+        while True:
+            for job in list(self._needy):
+                if not job.check_needs():
+                    self._needy.discard(job)
+            time.sleep(_NEEDS_TICK)
+            with self._lock:
+                self._is_checking_needs = bool(self._needy)
+                if not self._needy:
+                    return
+
+    def _hold(self, slot: _Slot, submission: Submission) -> PendingJob:
+        agent = Dependencies(self._node_paths, self.queue, self.keepalive, self._open_socket, self._ending)
         with self._lock:
             if slot.abandoned_in:
                 raise AgentError("the job was stopped before it started", code=CALLED_OFF)
             job = slot.job = PendingJob(agent, slot.board, submission)
             slot.board.is_submitted = True
+            return job
 
-        def wait_and_start() -> None:
-            try:
-                job.wait_and_start()
-            finally:
-                self._release(slot, job)
-
-        is_waiting = False
+    def _accept(self, slot: _Slot, submission: Submission, own_contact: Contact | None, payload: bytes) -> Accepted:
+        job, is_parked = self._hold(slot, submission), False
         try:
             accepted = job.accept(own_contact, payload)
-            if job.spec["waits"]:
-                try:
-                    is_waiting = bool(in_background(wait_and_start))
-                except RuntimeError as error:  # no thread can be started, and nothing else would close the record
-                    job.give_up(job.failure(error))
+            if is_parked := job.spec["waits"]:
+                self.park(job)
             return accepted
         finally:
-            if not is_waiting:
+            if not is_parked:
                 self._release(slot, job)
 
     def _release(self, slot: _Slot, job: PendingJob) -> None:
         with self._lock:
             slot.job, slot.board.last_used = None, time.monotonic()
+        slot.board.on_call_off = None  # it holds the job, and so its secrets
+        self.keepalive.release(job.spec["id"])
         job.pass_stop_on()
         if slot.abandoned_in:
             self._undo(job.spec["id"], slot.abandoned_in)

@@ -92,6 +92,11 @@ def name_of(spec: Spec) -> str:
     return f"job {spec['id']} of {spec['owner']}"
 
 
+def job_of(holder: str) -> str:
+    """The id in what `name_of` gave."""
+    return holder.partition(" ")[2].partition(" ")[0]
+
+
 def release(descriptors: Sequence[int]) -> None:
     """Free a claim now, for every process that shares it."""
     for descriptor in descriptors:

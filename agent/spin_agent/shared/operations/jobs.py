@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from spin_agent.shared.jobs import HaltReason, Report, Spec, Stack
 from spin_agent.shared.operations import operation
+
+if TYPE_CHECKING:
+    from spin_agent.shared.sweeps import Summary
 
 
 class RunningJob(TypedDict):
@@ -27,12 +30,21 @@ def running() -> Running:
 class Listing(TypedDict):
     reports: dict[str, Report]  # by job
     specs: dict[str, Spec]  # of the jobs whose report is full
+    sweeps: dict[str, tuple[Spec, Summary]]
     unreadable: list[str]  # why some records could not be read
 
 
+class Search(TypedDict):
+    reference: str | None  # as a user names a job; None for the owner's latest
+    owner: str
+
+
 @operation(retry=True)
-def list_jobs(*, project: str, only: list[str] | None, full: bool) -> Listing:
-    """The project's jobs, or `only` some. Unless `full`, only a job's first rank gives a full report."""
+def list_jobs(*, project: str, only: list[str] | None, full: bool, search: Search | None = None) -> Listing:
+    """The project's jobs and sweeps, or `only` some, or those that a search may mean. Trials come only by their ids.
+
+    Unless `full`, only a job's first rank gives a full report.
+    """
 
 
 @operation(retry=True)

@@ -83,7 +83,7 @@ def abandon(*, job: str, workdir: str) -> None:
 
 @operation(retry=True)
 def resupply(*, supplies: dict[str, Supplies]) -> None:
-    """Give queued jobs and sweeps, by id, what they lost with their last agent. This also wakes a sweep at rest."""
+    """Give queued jobs and sweeps what they lost with their last agent."""
 
 
 @operation(retry=True)
