@@ -40,6 +40,7 @@ def test_it_is_explained_without_torchrun_too(name):
         ("RuntimeError: Connection reset by peer", "distributed/rendezvous.py", True),
         ("torch.distributed.DistNetworkError: Connection reset by peer", "distributed/rendezvous.py", True),
         ("RuntimeError: failed to recv, got 0 bytes", "distributed/rendezvous.py", True),
+        ("RuntimeError: Application timeout caused pair closure", "nn/parallel/distributed.py", True),
         ("RuntimeError: wait timeout after 600000ms, keys: /0", "distributed/rendezvous.py", True),
     ],
 )

@@ -12,6 +12,7 @@ _WAITED = (
     r"|Timeout waiting for key|Timed out after \d+ seconds waiting for|client socket has timed out"
     r"|Timed out initializing process group|watchdog got stuck|failed to pass monitoredBarrier|RendezvousTimeoutError"
     r"|due to (ProcessGroupNCCL watchdog hang|collective timeout)|Operation timed out!"
+    r"|Application timeout caused pair closure"
 )
 _LOST = (
     r"Connection closed by (remote )?peer|[Ff]ailed to (recv|send), (got|sent) 0 bytes|ncclRemoteError"

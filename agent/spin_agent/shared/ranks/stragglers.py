@@ -105,7 +105,11 @@ def find(ranks: Mapping[int, RankEvidence], clocks: Mapping[str, Clock]) -> Stra
 def _lag(
     ranks: Mapping[int, RankEvidence], arrivals: _Arrivals, combine: _Combine
 ) -> tuple[dict[int, float], _Lag | None]:
-    """Each rank's typical wait, and who lags. In three steps out of four, that rank must be late and hardly wait."""
+    """Each rank's typical wait, and who lags.
+
+    In three steps out of four that rank must be late, and wait for less than half of its lag. One that is late only
+    because it waited in another group waits for all of it.
+    """
     waits = arrivals.waits[combine]
     typical = {rank: steps[len(steps) // 2] for rank, steps in waits.items()}
     step = median_high([ranks[rank]["step"] or 0.0 for rank in waits] or [0.0])
@@ -113,10 +117,10 @@ def _lag(
     if not step or longest < _least(step):
         return typical, None
     for rank, steps in waits.items():
-        if (wait := steps[3 * len(steps) // 4]) <= longest / 4:
+        if (wait := steps[3 * len(steps) // 4]) <= longest / 2:
             late = arrivals.lags(rank, combine)
             lag = late[len(late) // 2]
-            if lag >= _least(step) and late[len(late) // 4] >= lag / 2 and wait <= lag / 4:
+            if lag >= _least(step) and late[len(late) // 4] >= lag / 2 and wait <= lag / 2:
                 lags[rank] = lag
     most = max(lags.values(), default=0.0)
     slow = [ranks[rank] for rank, lag in lags.items() if lag >= 0.75 * most]
