@@ -12,14 +12,16 @@ _WAITED = (
     r"|Timeout waiting for key|Timed out after \d+ seconds waiting for|client socket has timed out"
     r"|Timed out initializing process group|watchdog got stuck|failed to pass monitoredBarrier|RendezvousTimeoutError"
     r"|due to (ProcessGroupNCCL watchdog hang|collective timeout)|Operation timed out!"
-    r"|Application timeout caused pair closure"
+    r"|Application timeout caused pair closure|timed out in monitoredBarrier"
 )
 _LOST = (
     r"Connection closed by (remote )?peer|[Ff]ailed to (recv|send), (got|sent) 0 bytes|ncclRemoteError"
     r"|remote process exited|NCCL communicator was aborted|op\.preamble\.length|connectFullMesh failed"
 )
 # Any library that uses a socket may say these.
-_SOCKET_ERROR = r"Connection reset by peer|Broken pipe|Connection refused|[Ff]ailed to (recv|send)|Timed out waiting"
+_SOCKET_ERROR = (
+    r"Connection reset by peer|Broken pipe|Connection refused|[Ff]ailed to (recv|send)|Timed out waiting|Socket closed"
+)
 _FROM_TORCH = r"[Gg]loo|NCCL|nccl|c10d|TCPStore|Dist(Network|Store|Backend)Error"
 _OF_THE_STORE = r"(Dist(Network|Store)|Rendezvous(Connection|Closed|Timeout|State))Error$"
 _CANNOT_LISTEN = "server socket has failed|EADDRINUSE"
