@@ -14,7 +14,12 @@ from spin_agent.shared.ranks.wording import fold, name_time
 
 _LONG_STILL = 2.0  # seconds
 _MOST_RANGES, _MOST_PLACES = 8, 2
-_STATES = {"silent": "holds the GIL, or is stopped", "paused": "at a breakpoint", "exited": "exited"}
+_STATES = {
+    "silent": "holds the GIL, or is stopped",
+    "paused": "at a breakpoint",
+    "raised": "raised an exception",
+    "exited": "exited",
+}
 
 
 @command("ranks")

@@ -13,7 +13,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spin.config import Node, fold_names
 from spin.errors import Refused, SpinError, UsageError, combine
@@ -30,12 +30,25 @@ _POLL, _PREVIEW_POLL = 5.0, 0.1
 _FIRST_ANSWER = 2.0  # how long a node that may be dead keeps a follower from showing the others
 
 
-class LogBlock(NamedTuple):
+class _BlockFields(NamedTuple):
     node: str
     time: float  # by this machine's clock
     data: bytes  # whole lines; or, if raw, any bytes
     preview: bool = False  # an unfinished line, such as a progress bar; it comes again when it is whole
+
+
+class LogBlock(_BlockFields):
+    """It unpacks to (node, time, data, preview), and has a `rank` as `LogLine` does."""
+
     rank: int | None = None
+
+    def __new__(cls, node: str, time: float, data: bytes, preview: bool = False, rank: int | None = None) -> LogBlock:
+        block = super().__new__(cls, node, time, data, preview)
+        block.rank = rank
+        return block
+
+    def _replace(self, **changes: Any) -> LogBlock:  # type: ignore[override]
+        return LogBlock(**{**self._asdict(), "rank": self.rank, **changes})
 
 
 class _LineFields(NamedTuple):

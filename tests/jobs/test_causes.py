@@ -91,6 +91,15 @@ def test_an_exception_that_a_script_survived_is_not_the_cause(local_world, rest,
     assert (cause["message"], cause["worker"]) == (message, None)
 
 
+def test_a_rank_that_raises_and_cannot_exit_is_the_cause_of_a_stall(local_world):
+    code = "import threading\nthreading.Thread(target=time.sleep, args=[600]).start()\nraise ValueError('bad')"
+    local_world.write({"train.py": HEAD + code})
+    command = sh(f"RANK=3 {sys.executable} train.py")
+    job = local_world.detach("--push", "--stall-timeout", "3", "--grace", "0", *command)
+    cause = local_world.json("wait", job, code=124)["cause"]
+    assert (cause["message"], place(cause)) == ("ValueError: bad (the job then hung)", ("node0", 3, "train.py", 5))
+
+
 # Rank 0 outlasts its TERM, which keeps torchrun from exiting.
 STUBBORN = """import os, signal, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

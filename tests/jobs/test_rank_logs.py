@@ -144,6 +144,24 @@ time.sleep(600)
     assert by_rank(local_world, "--rank", "0-1") == {rank: ["up", "x" * 1000000, "saved"] for rank in (0, 1)}
 
 
+def test_so_it_can_if_its_output_goes_nowhere(local_world):
+    code = """
+def save(*_):
+    os.write(2, b"saving\\n")
+    open(f"saved{rank}", "w")
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+open(f"up{rank}", "w")
+time.sleep(600)
+"""
+    prepare(local_world, code)
+    job, workspace = local_world.detach("--push", *sh(f"{LAUNCH} > /dev/null 2>&1")), local_world.workspace("node0")
+    wait_until(lambda: len(list(workspace.glob("up?"))) == 2, "both ranks")
+    kill(local_world.supervisors())
+    local_world.spin("wait", job, code=125)
+    assert len(list(workspace.glob("saved?"))) == 2
+
+
 def test_a_follower_of_ranks_misses_and_repeats_nothing_when_its_agent_dies(own_world):
     world = own_world(1)
     gate = Gate(world)
@@ -174,6 +192,7 @@ def test_the_api_gives_each_line_its_rank_beside_its_three_fields(local_world, s
     assert [(node, text) for node, _, text in lines] == [("node0", "from 1"), ("node1", "from 2")]
     assert [pickle.loads(pickle.dumps(line)).rank for line in lines] == [1, 2]
     assert LogLine("node0", 0.0, "text") == ("node0", 0.0, "text")
+    assert {(len(block), block._replace(data=b"").rank) for block in syncset.job().log_blocks(ranks=1)} == {(4, 1)}
     for wrong in ("", "3-1", "-1", "a", "1,,2", -1, 1.5, True, []):
         with pytest.raises(UsageError):
             list(syncset.logs(ranks=wrong))

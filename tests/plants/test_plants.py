@@ -123,6 +123,16 @@ def test_a_rank_that_never_joins_is_blamed_for_the_timeout(start):
     assert "has not entered init_process_group" in cause.message
 
 
+def test_hang_timeout_ends_a_job_whose_second_node_never_joins(start):
+    cause = start("if rank >= 2: time.sleep(600)\njoin()", hang_timeout=4).wait(90).cause
+    assert (cause.kind, cause.node, cause.line) == ("hang", "node1", FIRST_LINE), cause
+
+
+def test_a_rank_that_raised_and_cannot_exit_is_named(start):
+    job = start("join(); train(9)\nif rank == 2: import atexit; atexit.register(time.sleep, 600); [][0]\ntrain(1)")
+    assert finding_of(job).message.endswith(f"it raised an exception in script.py:{FIRST_LINE + 1}, and has not exited")
+
+
 def test_a_stopped_rank_is_blamed(start):
     job = start("join(); train(10**6)")
     wait_until(lambda: sum(bool(rank.step) for rank in job.ranks().ranks) == 4, "training", 90)

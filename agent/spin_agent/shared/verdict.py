@@ -129,6 +129,8 @@ def _weight(result: Outcome) -> int:
 def _cause(rules: Rules, first: Evidence, evidence: Sequence[Evidence]) -> Cause:
     node, found = first.node, first.outcome["fault"]
     halted_by = first.outcome["halted_by"]
+    if halted_by in ("stall", "hang") and (cause := _failed_without_exiting(evidence)):
+        return cause
     if halted_by in ("stall", "hang") or (halted_by != "timeout" and found and found["collateral"]):
         from spin_agent.shared.blame import blame  # here, since every command imports this module
 
@@ -146,6 +148,17 @@ def _cause(rules: Rules, first: Evidence, evidence: Sequence[Evidence]) -> Cause
         found = found.copy()
         found["message"] += " (no node shows a fault of its own: suspect the network or a hang)"
     return {"node": node, **found}
+
+
+def _failed_without_exiting(evidence: Sequence[Evidence]) -> Cause | None:
+    """A rank can hang on its way out, unseen by its launcher. A traceback that was only printed has no exit code."""
+    for item in evidence:
+        found = item.outcome["fault"]
+        if found and not found["collateral"] and found["worker_exit_code"] is not None:
+            cause: Cause = {"node": item.node, **found}
+            cause["message"] += " (the job then hung)"
+            return cause
+    return None
 
 
 def _only_one_not_waiting(evidence: Sequence[Evidence]) -> tuple[str, int | None] | None:
@@ -187,7 +200,7 @@ def _stall(rules: Rules, evidence: Sequence[Evidence]) -> tuple[str, Fault]:
 
 
 def _own_exit_code(result: Outcome) -> int:
-    if result["halted_by"] == "hang":
+    if result["halted_by"] in ("stall", "hang"):
         return _EXIT_CODES["stall"]
     if result["halted_by"] is None and result["exit_code"]:
         return result["exit_code"]

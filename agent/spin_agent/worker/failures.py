@@ -76,11 +76,10 @@ def _keep_errors() -> None:
     if stat.S_ISREG(status.st_mode):
         hook.send("stderr-file", {"path": os.readlink("/proc/self/fd/2"), "start": status.st_size})
     elif os.path.samestat(status, os.stat(os.devnull)) or os.environ.get(_STANDS_FOR_NULL) == str(status.st_ino):
-        reading, writing = os.pipe()
+        reading, writing = os.pipe()  # `reading` stays open, or printing would fail once the supervisor has died
         if hook.send("stderr-pipe", {}, [reading]):
             os.dup2(writing, 2)
             os.environ[_STANDS_FOR_NULL] = str(os.fstat(2).st_ino)
-        os.close(reading)
         os.close(writing)
 
 

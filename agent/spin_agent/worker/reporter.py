@@ -1,6 +1,6 @@
 """A thread that tells the supervisor how this rank's collectives move. It only reads, and wraps nothing.
 
-Twice a second it sends a *pulse*: the counters of torch's Flight Recorder, and the stack if they have not moved. The
+Twice a second it sends a *report*: the counters of torch's Flight Recorder, and the stack if they have not moved. The
 supervisor can ask for the recorder's entries, or for a profile. The thread needs the GIL, so silence is evidence too.
 
 torch's own `_WorkerServer` would answer without the GIL, but it starts a thread for each core and prints warnings.
@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PULSE = 0.5  # seconds
+_REPORT_INTERVAL = 0.5  # seconds
 _PROFILE_TIME = 1.2
 _SAMPLE_INTERVAL = 0.008
 _DEEPEST = 200  # frames
@@ -75,13 +75,13 @@ class _Reporter:
             while asked != b"":
                 profile = self._profile() if asked and ASK_PROFILE in asked else None
                 with self._lock:
-                    fields = self._pulse(with_entries=bool(asked))
-                hook.send("pulse", {**fields, "profile": profile})
-                asked = os.read(requests, 64) if poller.poll(1000 * _PULSE) else None
+                    fields = self._report(with_entries=bool(asked))
+                hook.send("report", {**fields, "profile": profile})
+                asked = os.read(requests, 64) if poller.poll(1000 * _REPORT_INTERVAL) else None
         except Exception:  # the supervisor falls back to stacks by signal, and says so
             hook.send("reporter-failed", {})
 
-    def _pulse(self, with_entries: bool) -> dict[str, Any]:
+    def _report(self, with_entries: bool) -> dict[str, Any]:
         groups, counters = _groups(), _counters()
         recorded = None if counters is None else sorted(counters.items())
         # The groups' own counts also cover gloo's send and recv, and a torch that has no recorder.

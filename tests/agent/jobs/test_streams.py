@@ -9,7 +9,7 @@ import pytest
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.output import log, reading, streams
 from spin_agent.jobs.output.reading import LogReader
-from spin_agent.jobs.output.tee import Echoes
+from spin_agent.jobs.output.tee import ChunkMatcher
 from spin_agent.shared.operations.jobs import SHARED
 
 START = {"attempt": 0, "offsets": {}}
@@ -108,18 +108,26 @@ def test_chunks_are_recognised_wherever_the_stream_is_cut():
     pieces = [(None, b"LAUNCH\n"), ("a", b"one "), ("b", b"two\n"), (None, b"WARN\n"), ("a", b"three\n")]
     stream = b"".join(data for _, data in pieces)
     for cut in range(len(stream) + 1):
-        echoes = Echoes()
+        matcher = ChunkMatcher()
         for source, data in pieces:
             if source:
-                echoes.expect(source, data)
-        assert by_byte(echoes.sort(stream[:cut]) + echoes.sort(stream[cut:])) == by_byte(pieces)
+                matcher.expect(source, data)
+        assert by_byte(matcher.sort(stream[:cut]) + matcher.sort(stream[cut:])) == by_byte(pieces)
 
 
 def test_a_chunk_that_other_text_has_split_costs_only_itself():
-    echoes = Echoes()
+    matcher = ChunkMatcher()
     for chunk in (b"first chunk\n", b"second chunk\n"):
-        echoes.expect("a", chunk)
-    assert echoes.sort(b"first WARN\nchunk\nsecond chunk\n") == [
+        matcher.expect("a", chunk)
+    assert matcher.sort(b"first WARN\nchunk\nsecond chunk\n") == [
         (None, b"first WARN\nchunk\n"),
         ("a", b"second chunk\n"),
     ]
+
+
+@pytest.mark.parametrize("chunk", [b"7", b"7 and more\n"])
+def test_a_few_bytes_do_not_cut_other_text_which_may_hold_a_secret(chunk):
+    matcher = ChunkMatcher()
+    matcher.expect("a", chunk)
+    assert matcher.sort(b"token abc7def7") == [(None, b"token abc7def7")]
+    assert matcher.sort(b"\n" + chunk) == [(None, b"\n"), ("a", chunk)]

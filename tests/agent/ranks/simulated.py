@@ -1,4 +1,4 @@
-"""Ranks that exist only as the pulses and Flight Recorder dumps that real ones would send to their supervisor."""
+"""Ranks that exist only as the reports and Flight Recorder dumps that real ones would send to their supervisor."""
 
 import pickle
 
@@ -42,7 +42,7 @@ class Rank:
         self.entries.append(entry | fields)
         return self.entries[-1]
 
-    def pulse(self, now, with_entries=True):
+    def report(self, now, with_entries=True):
         groups = {name: ranks for name, ranks in self.job.groups.items() if self.number in ranks}
         members = {name: [(ranks.start, ranks.stop, ranks.step)] for name, ranks in groups.items()}
         recorded = self.entries[-2000:] if self.job.has_recorder else []
@@ -93,7 +93,7 @@ class Job:
             self.now += 0.5
             for rank in self.ranks:
                 if not (rank.is_silent and tick):
-                    rank.pulse(self.now, with_entries=tick == 0)
+                    rank.report(self.now, with_entries=tick == 0)
 
     def evidence(self, has_failed=False, paused=()):
         found = []

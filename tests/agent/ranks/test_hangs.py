@@ -1,4 +1,4 @@
-"""Hangs and mismatches, from pulses and recorder dumps to the finding and the verdict."""
+"""Hangs and mismatches, from reports and recorder dumps to the finding and the verdict."""
 
 import json
 import pickle
@@ -6,12 +6,13 @@ import pickle
 import pytest
 
 from spin_agent.jobs.run.ranks.recorder import History
+from spin_agent.jobs.run.ranks.tracker import Tracker
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import fault, outcome
 from spin_agent.shared.ranks.findings import judge
 from spin_agent.shared.ranks.wording import fold
 from spin_agent.worker.reporter import _as_ranges
-from tests.agent.ranks.simulated import TORCH, Job, at, calling
+from tests.agent.ranks.simulated import PROJECT, TORCH, Job, at, calling
 
 MESH = {"shard-0": range(2), "shard-1": range(2, 4), "copy-0": range(0, 4, 2), "copy-1": range(1, 4, 2)}
 RULES = {"keep_going": False, "stall_timeout": 5, "hang_timeout": 5, "members": ["node0", "node1"]}
@@ -43,12 +44,12 @@ def test_a_hang_names_the_rank_the_collective_and_the_line(backend):
 
 
 @pytest.mark.parametrize(
-    ("culprit", "steps", "function", "patience"),
+    ("culprit", "steps", "function", "threshold"),
     [(2, 20, "load", 10), (0, 20, "load", 20), (2, 0, "load", 30), (2, 20, "evaluate", 60)],
 )
-def test_a_wait_is_only_noted_until_it_has_lasted(culprit, steps, function, patience):
+def test_a_wait_is_only_noted_until_it_has_lasted(culprit, steps, function, threshold):
     job = hung(culprit, Job().train(steps), at("data.py", 88, function))
-    early = job.judge(after=patience - 2)
+    early = job.judge(after=threshold - 2)
     assert early.finding is None
     assert early.notes[0].startswith(f"not yet a hang: rank {culprit} ")
     assert blamed(job.judge(after=2)) == ("hang", [culprit])
@@ -151,6 +152,26 @@ def test_a_pipeline_stage_that_never_sends_is_blamed():
     for rank in job.ranks:
         rank.stack = at("stage.py", 7) if rank.number == 1 else calling("recv", 30)
     assert blamed(job.judge(after=15)) == ("hang", [1])
+
+
+def test_nccls_ranks_that_wait_to_connect_blame_those_that_have_no_group_yet():
+    job = Job(backend="nccl")
+    for rank in job.ranks[:2]:
+        rank.counts["0"] = 1
+        rank.stack = [(f"{TORCH}/distributed/utils.py", 1, "_verify_param_shape_across_processes"), *at("train.py", 30)]
+    for rank in job.ranks[2:]:
+        rank.worker.has_group, rank.is_silent, rank.stack = False, True, at("data.py", 8)
+        rank.tracker, rank.report = Tracker(rank.worker, rank.node, PROJECT, 0.0), lambda *_, **__: None
+    judgement = job.judge(after=40)
+    assert (blamed(judgement), judgement.notes) == (("hang", [2, 3]), [])
+    assert [rank.tracker.time_without_progress(job.now) for rank in job.ranks] == [40, 40, None, None]
+
+
+def test_a_rank_that_replays_a_cuda_graph_moves():
+    job = Job(backend="nccl").train()
+    replaying = [(f"{TORCH}/cuda/graphs.py", 1, "replay"), *at("train.py", 30)]
+    job.stand_still(100, lambda tick: setattr(job.ranks[0], "stack", at("train.py", 31) if tick % 10 else replaying))
+    assert [rank.tracker.time_without_progress(job.now) for rank in job.ranks[:2]] == [0, 100]
 
 
 def test_a_rank_at_a_breakpoint_is_no_hang():

@@ -20,10 +20,10 @@ from spin_agent.system import processes, terminal
 
 Source = TypeVar("Source")
 _MOST_CHUNKS = 4096  # on their way through tee
-_TELLING = 8  # bytes; a shorter chunk could turn up anywhere by chance
+_DISTINCT = 8  # bytes; a shorter chunk could turn up anywhere by chance
 
 
-class Echoes(Generic[Source]):
+class ChunkMatcher(Generic[Source]):
     """Recognises chunks in a stream that also has other text between them. No I/O."""
 
     def __init__(self) -> None:
@@ -62,23 +62,31 @@ class Echoes(Generic[Source]):
         if not self._awaited:
             return None
         first = self._awaited[0][1]
-        if (start := data.find(first, begin)) >= 0:
-            return start
-        start = max(begin, len(data) - len(first) + 1)
-        while (start := data.find(first[:1], start)) >= 0:
-            if first.startswith(memoryview(data)[start:]):
+        for start in _matches(first, data, begin):
+            # A few bytes could be from the middle of a secret, and neither half would then be masked.
+            if min(len(first), len(data) - start) >= _DISTINCT or start == begin or data[start - 1] in b"\r\n":
                 return start
-            start += 1
         for index in (1, len(self._awaited) - 1) if len(self._awaited) > 1 else ():
             later = self._awaited[index][1]
-            if len(later) >= _TELLING and (start := data.find(later, begin)) >= 0:
+            if len(later) >= _DISTINCT and (start := data.find(later, begin)) >= 0:
                 for _ in range(index):
                     self._awaited.popleft()
                 return start
         return None
 
 
-class Tee(Echoes[Source]):
+def _matches(chunk: bytes, data: bytes, begin: int) -> Iterator[int]:
+    """Where the chunk is in the data: whole, or cut off by its end."""
+    start = begin - 1
+    while (start := data.find(chunk, start + 1)) >= 0:
+        yield start
+    start = max(begin - 1, len(data) - len(chunk))
+    while (start := data.find(chunk[:1], start + 1)) >= 0:
+        if chunk.startswith(memoryview(data)[start:]):
+            yield start
+
+
+class Tee(ChunkMatcher[Source]):
     def __init__(self, shared_pipe: int) -> None:
         super().__init__()
         self._shared_pipe = os.fstat(shared_pipe)
@@ -86,28 +94,28 @@ class Tee(Echoes[Source]):
         self._relays: dict[RankPipe, int] = {}
         self._relays_lock, self._writing = threading.Lock(), threading.Lock()
 
-    def way_from(self, descriptor: int) -> int | None:
+    def input_behind(self, descriptor: int) -> int | None:
         """A new descriptor for the input of the tee that this one leads to, if that tee writes to the shared pipe."""
         with self._relays_lock:
-            for pipe, way in self._relays.items():  # one rank has started another, as in Lightning
+            for pipe, tee_input in self._relays.items():  # one rank has started another, as in Lightning
                 if os.path.sameopenfile(descriptor, pipe.descriptor):
-                    return os.dup(way)
+                    return os.dup(tee_input)
         found = os.fstat(descriptor)
         if found.st_ino not in self._leads_to_tee:
             descendants = processes.find("", os.getpid())
             self._leads_to_tee[found.st_ino] = any(self._is_tee_of(process.pid, found) for process in descendants)
         return os.dup(descriptor) if self._leads_to_tee[found.st_ino] else None
 
-    def relay(self, pipe: RankPipe, way: int, source: Source) -> None:
+    def relay(self, pipe: RankPipe, tee_input: int, source: Source) -> None:
         """Pass on all that the pipe brings, and then close it."""
         with self._relays_lock:
-            own_way = os.dup(way)
+            own_input = os.dup(tee_input)
             try:
-                in_background(self._relay, pipe, own_way, source)
+                in_background(self._relay, pipe, own_input, source)
             except RuntimeError:  # no thread can be started, and tee must not wait for this descriptor
-                os.close(own_way)
+                os.close(own_input)
                 raise
-            self._relays[pipe] = own_way
+            self._relays[pipe] = own_input
 
     def _is_tee_of(self, pid: int, pipe: os.stat_result) -> bool:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as name:
@@ -118,12 +126,12 @@ class Tee(Echoes[Source]):
             )
         return False
 
-    def _relay(self, pipe: RankPipe, way: int, source: Source) -> None:
+    def _relay(self, pipe: RankPipe, tee_input: int, source: Source) -> None:
         while data := terminal.read(pipe.descriptor):
             with self._writing, contextlib.suppress(OSError):  # if tee has died, so has the way to the log
                 for start in range(0, len(data), select.PIPE_BUF):  # no other writer can split a chunk this small
                     self.expect(source, chunk := data[start : start + select.PIPE_BUF])
-                    write_all(way, chunk)
+                    write_all(tee_input, chunk)
         with self._relays_lock:
             os.close(self._relays.pop(pipe))
         pipe.close()

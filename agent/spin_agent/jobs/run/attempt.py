@@ -37,7 +37,7 @@ class Attempt:
         self.exit_code: int | None = None
         self.on_failing: Callable[[], object] = lambda: None  # called when a worker fails and torchrun ends the rest
         self.failures = Failures(self.workers, self.recent, self.mask, lambda: self.on_failing(), troubles)
-        self.breakpoints = Breakpoints(self.workers, self.say)
+        self.breakpoints = Breakpoints(self.workers, self.say_from_handler)
         self._marker = marker
         self._troubles = troubles
         self._secrets = list(secrets)
@@ -67,7 +67,9 @@ class Attempt:
     def start(self, command: Command) -> None:
         self.breakpoints.watch(command.shell.env)
         workspace = command.shell.env.get("SPIN_WORKSPACE", command.shell.cwd)
-        self.workers.on("import time", lambda _, message: warm_hint.consider(workspace, message.fields, self.say))
+        self.workers.on(
+            "import time", lambda _, message: warm_hint.consider(workspace, message.fields, self.say_from_handler)
+        )
         self.workers.listen(command.shell.env)
         spawned: queue.SimpleQueue[subprocess.Popen[bytes] | None] = queue.SimpleQueue()
         self._reaper = in_background(self._reap, spawned)  # first, since the command may use up the node's threads
@@ -112,6 +114,10 @@ class Attempt:
     def say(self, text: str) -> None:
         with self._troubles.noting(UNSTORED):
             os.write(self._writing, f"spin: {text}\n".encode(errors="replace"))
+
+    def say_from_handler(self, text: str) -> None:
+        """A worker's message may be handled by the thread that reads the output, which must not wait for room in it."""
+        in_background(self.say, text).join(0.2)
 
     def mask(self, text: str) -> str:
         """Mask secrets in text that did not come through the output, such as a worker's message."""

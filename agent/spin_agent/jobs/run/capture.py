@@ -39,7 +39,7 @@ UNSTORED = "some of its output could not be stored"
 _UNSPLIT = "its output could not be told apart by rank"
 _MOST_LEFT = 64 << 20  # bytes to read after the end; the pipes hold less, so any more is from an unkillable process
 _SHORTEST_ROUND = 0.002  # so that many short lines are stored in one write
-_PATIENCE = 0.2  # seconds to wait for another thread, which may be busy with a flood or waiting for this one
+_LONGEST_WAIT = 0.2  # seconds to wait for another thread, which may be busy with a flood or waiting for this one
 
 
 class _Source:
@@ -87,7 +87,7 @@ class Capture:
         """Wait until what has been printed so far is stored, but only briefly."""
         done = threading.Event()
         self._after_round(done.set)
-        done.wait(_PATIENCE)
+        done.wait(_LONGEST_WAIT)
 
     def recent(self, rank: int | None = None) -> list[tuple[float, bytes]]:
         """A rank's latest output with its monotonic times, or that of all streams, merged by whole lines."""
@@ -144,7 +144,7 @@ class Capture:
         if self._reading in ready:
             if not (shared := terminal.read(self._reading)):
                 self._selector.unregister(self._reading)
-            self._workers.catch_up(_PATIENCE)  # to know whose output this is, and who is gone
+            self._workers.catch_up(_LONGEST_WAIT)  # to know whose output this is, and who is gone
             ready = self._ready(0)
         size = sum(self._read_pipe(descriptor) for descriptor in ready if descriptor in self._pipes)
         for source, data in self._tee.sort(shared) if self._tee else [(None, shared)]:
@@ -179,17 +179,17 @@ class Capture:
             reply, replaced = message.descriptors
             ours = [self._writing, *self._pipes]
             is_direct = any(os.path.sameopenfile(replaced, descriptor) for descriptor in ours)
-            way_to_tee = None if is_direct else self._find_tee(replaced)
-            if not is_direct and way_to_tee is None:
+            tee_input = None if is_direct else self._find_tee(replaced)
+            if not is_direct and tee_input is None:
                 return
-            if way_to_tee is not None:
-                stack.callback(os.close, way_to_tee)
+            if tee_input is not None:
+                stack.callback(os.close, tee_input)
             self._end_last_lines()
             source = _Source(self._log_of(message.fields["rank"]), self._new_masker(), worker)
             pipe = RankPipe(self._workers.folder, message.fields["rank"])
             with pipe.handing_over(reply):
-                if self._tee and way_to_tee is not None:
-                    self._tee.relay(pipe, way_to_tee, source)
+                if self._tee and tee_input is not None:
+                    self._tee.relay(pipe, tee_input, source)
                     self._teed.append(source)
                 else:
                     self._selector.register(pipe.descriptor, selectors.EVENT_READ)
@@ -199,7 +199,7 @@ class Capture:
         from spin_agent.jobs.output.tee import Tee  # few jobs need it
 
         self._tee = self._tee or Tee(self._writing)
-        return self._tee.way_from(descriptor)
+        return self._tee.input_behind(descriptor)
 
     def _log_of(self, rank: int) -> LogWriter:
         if rank not in self.logs:

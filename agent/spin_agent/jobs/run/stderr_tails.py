@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 
+from spin_agent.jobs.output.rank_pipes import enlarge
 from spin_agent.shared.rpc import in_background
 from spin_agent.system import terminal
 
@@ -31,6 +32,7 @@ class PipeTail:
         self._data = bytearray()
         self._is_open = True
         self._lock = threading.Lock()
+        enlarge(descriptor, _KEPT)  # for what a rank prints as it saves, if the supervisor has died
         in_background(self._drain)
 
     def read(self) -> bytes:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypedDict
 
-# A rank is "starting" until it has a process group, and "silent" while it holds the GIL or is stopped.
-Condition = Literal["starting", "running", "silent", "paused", "exited"]
+# A rank is "starting" until it has a process group, and "silent" while it holds the GIL or is stopped. One that has
+# "raised" an exception is on its way out, where it may hang.
+Condition = Literal["starting", "running", "silent", "paused", "raised", "exited"]
 # What a rank has been doing since its last collective. "busy" is visible progress: it runs a model, or moves data.
-# An "aside" is a function in which ranks often spend a long time alone, such as saving or compiling.
-Activity = Literal["busy", "aside"]
+# A "long-task" is a function in which ranks often spend a long time alone, such as saving or compiling.
+Activity = Literal["busy", "long-task"]
 Kind = Literal["hang", "mismatch", "slow"]
 
 STANDSTILL = 0.4  # seconds without a collective after which a rank counts as standing still

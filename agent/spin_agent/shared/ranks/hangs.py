@@ -22,10 +22,10 @@ from spin_agent.shared.ranks.wording import (
 )
 
 # Seconds for which the others must have waited before it counts as a hang.
-PATIENCE = 10.0
+THRESHOLD = 10.0
 _FOR_RANK_0 = 20.0  # it often has work of its own
 _AT_START = 30.0
-_FOR_AN_ASIDE = _FOR_THE_NETWORK = 60.0
+_FOR_A_LONG_TASK = _FOR_THE_NETWORK = 60.0
 _WHILE_BUSY = 600.0
 
 _POINT_TO_POINT = ("send", "recv", "coalesced")
@@ -43,35 +43,35 @@ class Wait(NamedTuple):
         return max(one["still"] for one in self.ranks)
 
 
-class Standstill(NamedTuple):
+class Result(NamedTuple):
     finding: Finding | None = None
     note: str | None = None  # says who waits for whom, if that is no finding yet
 
 
-def find(ranks: Mapping[int, RankEvidence], has_failed: bool) -> Standstill:
+def find(ranks: Mapping[int, RankEvidence], has_failed: bool) -> Result:
     """If the job `has_failed` from waiting, any wait was too long."""
     waiting = _waiting(ranks)
     waits = _waits(ranks, waiting)
     if not waits:
-        return Standstill()
+        return Result()
     if paused := [one for one in ranks.values() if one["condition"] == "paused"]:
-        return Standstill(note=f"the others wait while {name_ranks([one['rank'] for one in paused])} is paused")
+        return Result(note=f"the others wait while {name_ranks([one['rank'] for one in paused])} is paused")
     for wait in waits:
         if wait.collective["group"] and (finding := _disagreement(wait)):
-            return Standstill(finding)
+            return Result(finding)
 
     for wait in waits:
         if absent := _absent(wait, ranks, waiting):
-            overdue = [one for one in absent if has_failed or wait.seconds >= _patience(one, wait, len(absent))]
+            overdue = [one for one in absent if has_failed or wait.seconds >= _threshold(one, wait, len(absent))]
             message = _describe_absence(overdue or absent, wait, len(ranks) - len(absent), len(waiting))
             if overdue:
-                return Standstill(Finding("hang", [one["rank"] for one in overdue], message))
-            return Standstill(note=f"not yet a hang: {message}")
+                return Result(Finding("hang", [one["rank"] for one in overdue], message))
+            return Result(note=f"not yet a hang: {message}")
 
-    finding, patience = _without_absentee(waits, ranks)
+    finding, threshold = _without_absentee(waits, ranks)
     usual = max(one["usual_pause"] for wait in waits for one in wait.ranks)
-    is_overdue = has_failed or max(wait.seconds for wait in waits) >= _at_least(patience, usual)
-    return Standstill(finding if is_overdue else None)
+    is_overdue = has_failed or max(wait.seconds for wait in waits) >= _at_least(threshold, usual)
+    return Result(finding if is_overdue else None)
 
 
 def _waiting(ranks: Mapping[int, RankEvidence]) -> dict[int, Collective]:
@@ -112,27 +112,27 @@ def _has_passed(rank: RankEvidence | None, group: str, number: int) -> bool:
 
 
 def _absent(wait: Wait, ranks: Mapping[int, RankEvidence], waiting: Mapping[int, Collective]) -> list[RankEvidence]:
-    """The missing ranks that wait for nobody, without those that have an excuse if there are others."""
+    """The missing ranks that wait for nobody, without those that may be innocent if there are others."""
     absent = [ranks[rank] for rank in wait.missing if rank in ranks and rank not in waiting]
 
-    def has_excuse(one: RankEvidence) -> bool:
+    def may_be_innocent(one: RankEvidence) -> bool:
         if one["condition"] == "silent":  # it may have entered since it last answered
             return one["is_in_call"] or (one["place"] is not None and one["place"] == wait.ranks[0]["place"])
         return one["condition"] == "exited" and wait.collective["group"] is None  # it may have had no part in this
 
-    return [one for one in absent if not has_excuse(one)] or absent
+    return [one for one in absent if not may_be_innocent(one)] or absent
 
 
-def _patience(absent: RankEvidence, wait: Wait, count: int) -> float:
-    if absent["activity"] == "busy" or absent["still"] < min(wait.seconds / 2, PATIENCE):
-        patience = _WHILE_BUSY
-    elif absent["activity"] == "aside":
-        patience = _FOR_AN_ASIDE
+def _threshold(absent: RankEvidence, wait: Wait, count: int) -> float:
+    if absent["activity"] == "busy" or absent["still"] < min(wait.seconds / 2, THRESHOLD):
+        threshold = _WHILE_BUSY
+    elif absent["activity"] == "long-task":
+        threshold = _FOR_A_LONG_TASK
     elif _is_starting(wait):
-        patience = _AT_START
+        threshold = _AT_START
     else:
-        patience = _FOR_RANK_0 if absent["rank"] == 0 and count == 1 else PATIENCE
-    return _at_least(patience, wait.ranks[0]["usual_pause"])
+        threshold = _FOR_RANK_0 if absent["rank"] == 0 and count == 1 else THRESHOLD
+    return _at_least(threshold, wait.ranks[0]["usual_pause"])
 
 
 def _is_starting(wait: Wait) -> bool:
@@ -140,8 +140,8 @@ def _is_starting(wait: Wait) -> bool:
     return one["condition"] == "starting" or bool(one["is_recorded"] and one["step"] is None)
 
 
-def _at_least(patience: float, usual_pause: float) -> float:
-    return max(patience, min(1.5 * usual_pause, _WHILE_BUSY))
+def _at_least(threshold: float, usual_pause: float) -> float:
+    return max(threshold, min(1.5 * usual_pause, _WHILE_BUSY))
 
 
 def _describe_absence(absent: Sequence[RankEvidence], wait: Wait, others: int, waiting: int) -> str:
@@ -159,6 +159,8 @@ def _describe_absence(absent: Sequence[RankEvidence], wait: Wait, others: int, w
 def _whereabouts(one: RankEvidence) -> str:
     if one["condition"] == "exited":
         return "has exited"
+    if one["condition"] == "raised":
+        return f"raised an exception{' in ' + name_place(one['place']) if one['place'] else ''}, and has not exited"
     if one["place"] is None:
         return "does not answer: it holds the GIL, is stopped, or is stuck in the kernel"
     how = " at work" if one["activity"] == "busy" else ""
@@ -181,7 +183,7 @@ def _disagreement(wait: Wait) -> Finding | None:
 
 
 def _without_absentee(waits: Sequence[Wait], ranks: Mapping[int, RankEvidence]) -> tuple[Finding, float]:
-    """Every rank that is missing somewhere waits elsewhere, or has given no evidence. Also return the patience."""
+    """Every rank that is missing somewhere waits elsewhere, or has given no evidence. Also return the threshold."""
     for wait in waits:
         if unknown := [rank for rank in wait.missing if rank not in ranks]:
             who = name_ranks([one["rank"] for one in wait.ranks])
@@ -203,7 +205,7 @@ def _without_absentee(waits: Sequence[Wait], ranks: Mapping[int, RankEvidence]) 
     if usual is None or (len(_ops(waits)) == 1 and not (odd.collective["group"] and usual.collective["group"])):
         return _stuck(waits[0]), _FOR_THE_NETWORK
     own, other = odd.collective["op"], usual.collective["op"]
-    return _mismatch(odd.ranks, own, f"the others call {other}{' on another group' * (own == other)}"), PATIENCE
+    return _mismatch(odd.ranks, own, f"the others call {other}{' on another group' * (own == other)}"), THRESHOLD
 
 
 def _stuck(wait: Wait) -> Finding:

@@ -1,1 +1,1 @@
-"""Collecting the evidence that shared/ranks judges, from the pulses that worker/reporter.py sends."""
+"""Collecting the evidence that shared/ranks judges, from the reports that worker/reporter.py sends."""

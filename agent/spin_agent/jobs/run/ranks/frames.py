@@ -13,9 +13,17 @@ _NOT_THE_USERS = re.compile(
     rf"{stacks.LIBRARY.pattern}|.*/torch/(distributed|autograd|nn|utils)/|<frozen |<eval_with_key>"
 )
 _NEVER_WAITS = ("_", "get_", "is_", "destroy_", "isend", "irecv", "batch_isend")
+# NCCL's init_process_group waits for nobody. A rank first waits in these, before the recorder has an entry.
+_DDP_START = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
 _WORK = re.compile(r"/torch/(nn/|_dynamo/|_inductor/|fx/|serialization|_tensor)|/(transformers|safetensors)/|importlib")
-_ASIDE = re.compile(r"eval|validat|save|checkpoint|compile|download|upload|generate", re.IGNORECASE)
+_LONG_TASK = re.compile(r"eval|validat|save|checkpoint|compile|download|upload|generate", re.IGNORECASE)
 _DEEPEST = 6  # frames
+
+
+def of_traceback(text: str) -> list[Frame]:
+    """Where the exception was raised."""
+    found = re.findall(r'^  File "(.*)", line (\d{1,9}), in (.*)', text, re.MULTILINE)
+    return [(path, int(line), function) for path, line, function in reversed(found)]
 
 
 def describe(stack: Sequence[Frame], folder: str) -> list[str]:
@@ -40,6 +48,8 @@ def call(stack: Sequence[Frame]) -> str | None:
             break
         if path.endswith("/distributed_c10d.py") and not function.startswith(_NEVER_WAITS):
             name = function
+        elif function in _DDP_START:
+            name = "DistributedDataParallel"
     return name
 
 
@@ -48,13 +58,18 @@ def is_in_backward(stack: Sequence[Frame]) -> bool:
     return any("/torch/autograd/" in path for path, _, _ in stack[:1])
 
 
+def is_replaying(stack: Sequence[Frame]) -> bool:
+    """The collectives in a CUDA graph run without being counted."""
+    return any(path.endswith("/torch/cuda/graphs.py") and function == "replay" for path, _, function in stack[:1])
+
+
 def shows_work(before: Sequence[Frame], after: Sequence[Frame]) -> bool:
     """Whether the rank moves through a model, a save or an import. A loop that polls for something does not."""
     return bool(before) and before != after and any(_WORK.search(path) for path, _, _ in (*before[:1], *after[:1]))
 
 
-def is_an_aside(stack: Sequence[Frame]) -> bool:
-    return any(_ASIDE.search(function) for _, _, function in stack)
+def is_in_long_task(stack: Sequence[Frame]) -> bool:
+    return any(_LONG_TASK.search(function) for _, _, function in stack)
 
 
 def _is_the_users(frame: Frame) -> bool:

@@ -8,12 +8,13 @@ import time
 
 from spin_agent.jobs.run import stacks
 from spin_agent.jobs.run.attempt import Attempt
+from spin_agent.jobs.run.ranks import frames
 from spin_agent.jobs.run.ranks.tracker import Tracker
 from spin_agent.jobs.run.workers import Message, Worker
 from spin_agent.shared.jobs import Outcome, Spec
 from spin_agent.shared.operations.ranks import Depth, Survey
 from spin_agent.shared.ranks.evidence import STANDSTILL, RankEvidence
-from spin_agent.shared.ranks.hangs import PATIENCE
+from spin_agent.shared.ranks.hangs import THRESHOLD
 from spin_agent.shared.rpc import in_background
 from spin_agent.worker.collectives import ASK_ENTRIES, ASK_PROFILE
 
@@ -36,23 +37,22 @@ class RankMonitor:
         workers.on("register", self._registered)
         workers.on("reporter", self._connected)
         workers.on("reporter-failed", lambda worker, _: self._trackers[worker].lose_reporter())
-        workers.on("pulse", self._pulsed)
+        workers.on("report", self._reported)
         workers.on("gone", self._gone)
-        workers.on("exception", lambda worker, _: worker.has_group and in_background(self.note_failure))
+        workers.on("exception", self._raised)
 
-    def last_progress(self) -> float:
-        """When a collective last moved here. If that cannot be told, now, which holds off --hang-timeout."""
+    def last_progress(self) -> float | None:
+        """When a collective last moved here. None if no rank has a process group, so that the other nodes decide."""
         now = time.monotonic()
-        grouped = [tracker for tracker in self._ranks() if tracker.requests]
-        counted = [tracker.still(now) for tracker in grouped if tracker.is_counted]
-        return now - min(counted, default=0.0)
+        seconds = [one for tracker in self._ranks() if (one := tracker.time_without_progress(now)) is not None]
+        return now - min(seconds) if seconds else None
 
     def survey(self, depth: Depth) -> Survey:
         asked_at = time.monotonic()
         if depth != "known":
             self._ask(ASK_PROFILE if depth == "profile" else ASK_ENTRIES)
         # A signal can cut a sleep in C short, so a rank that holds the GIL gets one only once it seems to hang.
-        evidence = self._evidence(has_failed=False, signal_after=PATIENCE if depth != "known" else None)
+        evidence = self._evidence(has_failed=False, signal_after=THRESHOLD if depth != "known" else None)
         for tracker, one in evidence.items():
             if depth != "known" and (tracker.answered_at >= asked_at or tracker.has_current_entries()):
                 tracker.add_detail(one)
@@ -133,14 +133,19 @@ class RankMonitor:
     def _connected(self, worker: Worker, message: Message) -> None:
         self._trackers[worker].requests = socket.socket(fileno=message.descriptors[0])
 
-    def _pulsed(self, worker: Worker, message: Message) -> None:
+    def _reported(self, worker: Worker, message: Message) -> None:
         tracker = self._trackers[worker]
         with self._changed:
             tracker.hear(message.fields, message.at)
             self._changed.notify_all()
         if self._must_warn and message.fields["numbers"] and not tracker.is_counted:
             self._must_warn = False
-            in_background(self._attempt.say, _UNCOUNTED.format(worker.rank))
+            self._attempt.say_from_handler(_UNCOUNTED.format(worker.rank))
+
+    def _raised(self, worker: Worker, message: Message) -> None:
+        self._trackers[worker].raised_at = frames.of_traceback(message.fields["traceback"])
+        if worker.has_group:
+            in_background(self.note_failure)
 
     def _gone(self, worker: Worker, _: Message) -> None:
         with self._changed:

@@ -66,7 +66,7 @@ class History:
         starts, room = self._recent_starts(), max(_ALL_TIMELINES // world, _SHORTEST_TIMELINE)
         if starts and starts[-1] - starts[0] > room:
             starts = starts[-1 - max(room // 8, 8) :]
-        steps = [self._telling(range(*span), room // (len(starts) - 1)) for span in zip(starts, starts[1:])]
+        steps = [self._beside_gaps(range(*span), room // (len(starts) - 1)) for span in zip(starts, starts[1:])]
         is_timed = any(entry.duration is not None for step in steps for entry in step)
         steps = [step for step in steps if step and (not is_timed or all(one.duration is not None for one in step))]
         if not steps:
@@ -91,7 +91,7 @@ class History:
         cut = self._entries[self._starts[-1]].time - _SECONDS
         return self._starts[-max(sum(self._entries[start].time >= cut for start in self._starts), _STEPS + 1) :]
 
-    def _telling(self, positions: range, most: int) -> list[Entry]:
+    def _beside_gaps(self, positions: range, most: int) -> list[Entry]:
         """The collectives next to the longest gaps. A late rank has a gap before one, and the others after it."""
         entries = self._entries
 
@@ -153,20 +153,20 @@ def _entries(dump: Any, since: int, members: Mapping[str, list[tuple[int, int, i
 def _step_starts(entries: Sequence[Entry]) -> list[int]:
     """The positions of a call that comes once in each step. A layer's come more often, and a metric's may come less."""
     large = [at for at, entry in enumerate(entries) if entry.elements > _FEW_ELEMENTS]
-    if rhythms := _rhythms([entries[at].call for at in large]):
-        return [large[at] for at in min(rhythms, key=lambda positions: (len(positions) < 5, len(positions)))]
-    return max(_rhythms([(entry.group, entry.name) for entry in entries], evenly=False), key=len, default=[])
+    if periodic := _periodic([entries[at].call for at in large]):
+        return [large[at] for at in min(periodic, key=lambda positions: (len(positions) < 5, len(positions)))]
+    return max(_periodic([(entry.group, entry.name) for entry in entries], evenly=False), key=len, default=[])
 
 
-def _rhythms(calls: Sequence[Hashable], evenly: bool = True) -> list[list[int]]:
+def _periodic(calls: Sequence[Hashable], evenly: bool = True) -> list[list[int]]:
     """The positions of each call that keeps coming, up to the end."""
     positions = collections.defaultdict(list)
     for at, call in enumerate(calls):
         positions[call].append(at)
-    rhythms = []
+    periodic = []
     for found in positions.values():
         if len(found) >= 3:
             ((gap, count),) = collections.Counter(b - a for a, b in zip(found, found[1:])).most_common(1)
             if not evenly or (count >= 0.6 * (len(found) - 1) and len(calls) - found[-1] <= 2 * gap):
-                rhythms.append(found)
-    return rhythms
+                periodic.append(found)
+    return periodic

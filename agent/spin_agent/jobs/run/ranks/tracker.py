@@ -16,13 +16,13 @@ from spin_agent.shared.ranks.wording import name_line
 from spin_agent.worker.collectives import ASK_ENTRIES
 
 _SILENT_AFTER = 2.5  # seconds; longer than a profile takes
-_LATEST_LOOK = 8.0  # seconds of standstill after which the entries are read, however long the job's pauses are
+_LATEST_LOOK = 8.0  # seconds of standstill after which the entries are read, however long the job's standstills are
 _DYING = 5.0  # seconds between the end of a wait and the failure that it caused
-_BUSY_BYTES = 500_000  # read or written between two pulses
+_BUSY_BYTES = 500_000  # read or written between two reports
 
 
 class _Answer:
-    """A pulse that has the recorder's entries. They are parsed only if someone looks."""
+    """A report that has the recorder's entries. They are parsed only if someone looks."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.stack = without_hook(fields["stack"])
@@ -38,7 +38,7 @@ class _Answer:
             return None
 
 
-class _Pause:
+class _Standstill:
     """A time in which the rank's counters have not moved."""
 
     def __init__(self, since: float, counters: object) -> None:
@@ -62,10 +62,12 @@ class Tracker:
         self.requests: socket.socket | None = None  # to its reporter, once it has a process group
         self.is_counted = False  # whether it has a process group whose collectives are all counted
         self.answered_at = float("-inf")
+        self.raised_at: list[Frame] = []  # the frames of an exception that nothing caught
         self._node, self._folder = node, folder
+        self._has_group = worker.has_group  # or is making one
         self._is_recorded: bool | None = None
-        self._pause = self._longest_lately = _Pause(now, None)
-        self._longest = [0.0, 0.0]  # of the pauses that have ended
+        self._standstill = self._longest_lately = _Standstill(now, None)
+        self._longest = [0.0, 0.0]  # of the standstills that have ended
         self._answer: _Answer | None = None
 
     def ask(self, request: bytes) -> None:
@@ -85,65 +87,77 @@ class Tracker:
     def hear(self, fields: Mapping[str, Any], now: float) -> None:
         recorded, numbers, stack = fields["counters"], fields["numbers"], without_hook(fields["stack"] or [])
         self.is_counted = bool(numbers) and (None not in numbers or (bool(recorded) and set(numbers) == {None}))
-        self._is_recorded = recorded is not None and (bool(recorded) or not any(numbers))
+        self._has_group = bool(numbers)
+        # NCCL counts its first collective before it connects, and records it only after.
+        self._is_recorded = recorded is not None and (bool(recorded) or all((number or 0) <= 1 for number in numbers))
         # If nothing counts the collectives, only the stack shows movement.
         counters = (recorded, numbers) if self.is_counted or not numbers else (recorded, numbers, stack)
-        if counters != self._pause.counters:
-            self._end_pause(now)
-            self._pause = _Pause(now, counters)
-        pause = self._pause
-        pause.until = now
+        if counters != self._standstill.counters or frames.is_replaying(stack):
+            self._end_standstill(now)
+            self._standstill = _Standstill(now, counters)
+        standstill = self._standstill
+        standstill.until = now
         if stack:
-            self._note_activity(pause, stack)
+            self._note_activity(standstill, stack)
         if fields["entries"]:
-            pause.answer = self._answer = _Answer(fields)
+            standstill.answer = self._answer = _Answer(fields)
             self.answered_at = now
-        # A dump holds the GIL for some 10 ms, so only an unusually long pause gets one.
-        is_unusual = pause.length >= max(STANDSTILL, min(self._longest[0], _LATEST_LOOK))
-        if is_unusual and not (pause.answer or pause.was_asked):
-            pause.was_asked = True
+        # A dump holds the GIL for some 10 ms, so only an unusually long standstill gets one.
+        is_unusual = standstill.length >= max(STANDSTILL, min(self._longest[0], _LATEST_LOOK))
+        if is_unusual and not (standstill.answer or standstill.was_asked):
+            standstill.was_asked = True
             self.ask(ASK_ENTRIES)
 
-    def _end_pause(self, now: float) -> None:
-        self._longest = sorted([*self._longest, self._pause.length])[1:]
-        if self._pause.length >= self._longest_lately.length or now - self._longest_lately.until > _DYING:
-            self._longest_lately = self._pause
+    def _end_standstill(self, now: float) -> None:
+        self._longest = sorted([*self._longest, self._standstill.length])[1:]
+        if self._standstill.length >= self._longest_lately.length or now - self._longest_lately.until > _DYING:
+            self._longest_lately = self._standstill
 
-    def _note_activity(self, pause: _Pause, stack: list[Frame]) -> None:
+    def _note_activity(self, standstill: _Standstill, stack: list[Frame]) -> None:
         moved = _bytes_moved(self.worker.pid)
-        if frames.shows_work(pause.stack, stack) or moved - (pause.bytes_moved or moved) >= _BUSY_BYTES:
-            pause.busy_at = pause.until
-        pause.stack, pause.bytes_moved = stack, moved
+        if frames.shows_work(standstill.stack, stack) or moved - (standstill.bytes_moved or moved) >= _BUSY_BYTES:
+            standstill.busy_at = standstill.until
+        standstill.stack, standstill.bytes_moved = stack, moved
         if frames.call(stack) or frames.is_in_backward(stack):
-            pause.stack_in_call = stack
+            standstill.stack_in_call = stack
 
     def silence(self, now: float) -> float:
         """Seconds since it last reported, or 0 if it reports as it should."""
-        seconds = (self.worker.gone_at or now) - self._pause.until
-        return seconds if seconds >= _SILENT_AFTER or self._pause.counters is None else 0.0
+        seconds = (self.worker.gone_at or now) - self._standstill.until
+        return seconds if seconds >= _SILENT_AFTER or self._standstill.counters is None else 0.0
 
     def still(self, now: float) -> float:
-        return self._pause.length + self.silence(now)
+        return self._standstill.length + self.silence(now)
+
+    def time_without_progress(self, now: float) -> float | None:
+        """For --hang-timeout. None if it has no process group, and 0 if its collectives are not counted."""
+        if not self._has_group or self.worker.gone_at is not None:
+            return None
+        return self.still(now) if self.is_counted or self._is_recorded is None else 0.0
 
     def has_answered(self, request: bytes, since: float) -> bool:
         return self.answered_at >= since and (request == ASK_ENTRIES or bool(self._answer and self._answer.profile))
 
     def has_current_entries(self) -> bool:
-        return self._pause.answer is not None and self._pause.length >= STANDSTILL
+        return self._standstill.answer is not None and self._standstill.length >= STANDSTILL
 
     def evidence(self, now: float, signalled: Sequence[Frame], *, has_failed: bool, is_paused: bool) -> RankEvidence:
         """`signalled` is the stack of a rank that does not report. If the job `has_failed`, describe it just before."""
-        worker, pause = self.worker, self._pause
+        worker, standstill = self.worker, self._standstill
         ended_at = worker.gone_at or now
-        if has_failed and self._longest_lately.length > pause.length and ended_at - self._longest_lately.until < _DYING:
-            pause = self._longest_lately
+        if (
+            has_failed
+            and self._longest_lately.length > standstill.length
+            and ended_at - self._longest_lately.until < _DYING
+        ):
+            standstill = self._longest_lately
         condition = "paused" if is_paused else self._condition(now, has_failed)
         is_current = condition in ("running", "paused") or (has_failed and condition == "exited")
-        own = (has_failed and pause.stack_in_call) or pause.stack
-        stack = signalled or (own if is_current else [])
+        own = (has_failed and standstill.stack_in_call) or standstill.stack
+        stack = self.raised_at if condition == "raised" else signalled or (own if is_current else [])
         history = self._answer.history if self._answer else None
         is_recorded = self._is_recorded and (history is not None or self._answer is None)
-        current = pause.answer.history if pause.answer and is_recorded else None
+        current = standstill.answer.history if standstill.answer and is_recorded else None
 
         call = frames.call(stack) or ("backward" if frames.is_in_backward(stack) and not current else None)
         if condition == "starting" and worker.has_group:
@@ -157,7 +171,7 @@ class Tracker:
             gpu=self._answer.gpu if self._answer else None,
             world=worker.world_size,
             condition=condition,
-            still=pause.length + self.silence(now) + (now - ended_at if condition == "exited" else 0.0),
+            still=standstill.length + self.silence(now) + (now - ended_at if condition == "exited" else 0.0),
             usual_pause=self._longest[0],
             is_recorded=is_recorded,
             entered=current.entered() if current else {},
@@ -167,7 +181,7 @@ class Tracker:
             place=frames.place(stack or (self._answer.stack if self._answer and is_current else []), self._folder),
             is_in_call=call is not None or frames.is_in_backward(stack),
             frames=frames.describe(stack, self._folder),
-            activity=_activity(pause, stack, condition),
+            activity=_activity(standstill, stack, condition),
             timeline=None,
             profile=None,
         )
@@ -182,15 +196,21 @@ class Tracker:
         gone_at = self.worker.gone_at
         if gone_at is not None and not (has_failed and now - gone_at < _DYING):
             return "exited"
+        if self.raised_at and not has_failed:
+            return "raised"
         if self._is_recorded is None:
             return "starting"
         return "silent" if self.silence(now) else "running"
 
 
-def _activity(pause: _Pause, stack: Sequence[Frame], condition: Condition) -> Activity | None:
-    if condition == "running" and pause.busy_at is not None and pause.until - pause.busy_at < max(pause.length / 2, 3):
+def _activity(standstill: _Standstill, stack: Sequence[Frame], condition: Condition) -> Activity | None:
+    if (
+        condition == "running"
+        and standstill.busy_at is not None
+        and standstill.until - standstill.busy_at < max(standstill.length / 2, 3)
+    ):
         return "busy"
-    return "aside" if frames.is_an_aside(stack) else None
+    return "long-task" if frames.is_in_long_task(stack) else None
 
 
 def _profile(samples: Sequence[tuple[list[Frame], bool, float]], folder: str) -> Profile:
