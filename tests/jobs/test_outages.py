@@ -1,11 +1,9 @@
 """Jobs that outlive reboots, killed supervisors and lost disks, on real SSH hosts."""
 
-import py_compile
 import re
 import stat
 import time
 from datetime import datetime
-from importlib.util import cache_from_source
 
 import pytest
 
@@ -220,15 +218,9 @@ def test_three_attempts_that_die_at_once_of_one_error_end_the_job(ssh_world):
 
 
 @slow
-def test_the_back_off_starts_afresh_after_a_long_attempt(own_world, tmp_path):
-    world = own_world(2)
-    for node in world.nodes:  # on these hosts, 8 s is long; Spin would repair a changed source, so this is bytecode
-        (rules,) = world.home(node).rglob("supervise/restarts.py")
-        (tmp_path / "quick.py").write_text(rules.read_text() + "HEALTHY_AFTER = 8.0\n")
-        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-        py_compile.compile(tmp_path / "quick.py", cache_from_source(rules), invalidation_mode=unchecked)
-    gate = Gate(world)
-    script = f"case $SPIN_ATTEMPT in 2) echo up; {gate.wait};; 3) sleep 9;; 4) exit;; esac; exit $((SPIN_ATTEMPT + 1))"
+def test_the_back_off_starts_afresh_after_a_long_attempt(ssh_world):
+    world, gate = ssh_world, Gate(ssh_world)
+    script = f"case $SPIN_ATTEMPT in 2) echo up; {gate.wait}; sleep 61;; 3) exit;; esac; exit $((SPIN_ATTEMPT + 1))"
     job = world.detach("--all", "--push", "--restarts", "4", *sh(script))
     world.await_log(job, "up")
     assert record(world, "node0", job)["plan"]["delay"] == 2

@@ -317,11 +317,11 @@ def test_a_spare_that_has_long_been_away_does_not_keep_a_job_from_giving_up():
 
 def test_the_back_off_is_shown_and_starts_afresh_after_a_long_attempt():
     job = job_of(1, work=1000, restarts=9)
-    for when in (5, 15, 25, 700):
+    for when in (5, 15, 25, 100):
         job.at(when, job.fail, "n0")
     assert waits(job.run(27), "n0") == ("back-off", [], about(29))
     assert waits(job.run(35), "n0") is None
-    job.run(710)
+    job.run(110)
     assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 1, 2, 4, 1]
 
 

@@ -8,8 +8,7 @@ from typing import Collection, NamedTuple, Sequence
 from spin_agent.jobs.supervise.status import Plan
 from spin_agent.shared.jobs import Cause, HaltReason, Rules
 
-HEALTHY_AFTER = 600.0  # seconds of running after which the back-off starts afresh
-AT_ONCE = 60.0  # long enough to import a framework and load a model
+_AT_ONCE = 60.0  # seconds; long enough to import a framework and load a model
 _MOST_REPEATS = 3
 _LONGEST_BACKOFF = 60.0
 
@@ -24,12 +23,12 @@ class Streak(NamedTuple):
 
 def streak(plan: Plan, cause: Cause, lasted: float | None) -> Streak:
     """`lasted` is None if the member that decides did not see the attempt run."""
-    earlier = 0 if lasted is not None and lasted >= HEALTHY_AFTER else plan["failures"]
+    earlier = 0 if lasted is not None and lasted >= _AT_ONCE else plan["failures"]
     if cause["kind"] == "node-lost":  # not the script's fault, and the job has had its wait
         return Streak(earlier, 0, 0.0)
     repeats = 0
     # SIGKILL comes from outside, and the timeouts never strike at once.
-    if lasted is not None and lasted < AT_ONCE and cause["kind"] not in ("stall", "hang") and not _was_killed(cause):
+    if lasted is not None and lasted < _AT_ONCE and cause["kind"] not in ("stall", "hang") and not _was_killed(cause):
         repeats = plan["repeats"] + 1 if plan["after"] and _error(plan["after"]) == _error(cause) else 1
     return Streak(earlier + 1, repeats, min(2.0 ** min(earlier, 10), _LONGEST_BACKOFF))
 
@@ -43,7 +42,7 @@ def objection(rules: Rules, plan: Plan, stop: HaltReason | None, so_far: Streak)
             "its one restart is used up" if rules["restarts"] == 1 else f"its {rules['restarts']} restarts are used up"
         )
     if so_far.repeats >= _MOST_REPEATS:
-        return f"{so_far.repeats} attempts in a row died of this error within {AT_ONCE:g} s"
+        return f"{so_far.repeats} attempts in a row died of this error within {_AT_ONCE:g} s"
     return None
 
 

@@ -26,7 +26,7 @@ Lack = Literal["secrets", "gpus", "nodes"]  # the last: anything else that the n
 
 class Plan(AttemptPlan):
     roll: Roll  # at its start
-    failures: int  # how many attempts have failed since the last long and healthy one
+    failures: int  # how many attempts have failed since the last that did not die at once
     repeats: int  # how many in a row have died at once of the error in `after`
 
 
