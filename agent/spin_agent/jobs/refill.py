@@ -17,7 +17,6 @@ from typing import Sequence
 from spin_agent.jobs.run import setup
 from spin_agent.jobs.run.work import Setup
 from spin_agent.jobs.submit import isolation
-from spin_agent.jobs.supervise.rejoin.peering import CODE
 from spin_agent.jobs.troubles import explain
 from spin_agent.links import peers
 from spin_agent.shared import manifest
@@ -42,7 +41,7 @@ def main() -> None:
 
 
 def _refill(spec: Spec, params: NodeParams, root: str, sources: list[Contact], marker: str) -> None:
-    source, workspace = _Source(params["pem"], sources, spec["owner"]), Workspace(root)
+    source, workspace = _Source(params["pem"], sources, spec), Workspace(root)
     with workspace.transfer_lock("a node that has come back", wait=_TIMEOUT):
         if workspace.pushed.read().snapshot is None:
             source.push_to(workspace, source.files)
@@ -64,13 +63,13 @@ def _refill(spec: Spec, params: NodeParams, root: str, sources: list[Contact], m
 class _Source:
     """The first member that has the job's files."""
 
-    def __init__(self, pem: str | None, members: Sequence[Contact], owner: str) -> None:
-        self._owner = owner
+    def __init__(self, pem: str | None, members: Sequence[Contact], spec: Spec) -> None:
+        self._owner, self._token = spec["owner"], spec["token"]
         for contact in members if pem else ():
             self._credentials, self._contact = peers.credentials(pem), contact
             with contextlib.suppress(OSError, AgentError):
                 with contextlib.closing(peers.dial(self._credentials, contact, _TIMEOUT)) as channel:
-                    self.files = manifest.decompress(channel.call("manifest", token=CODE).payload)
+                    self.files = manifest.decompress(channel.call("manifest", token=self._token).payload)
                 manifest.check_paths(self.files, self.files)
                 return
         raise AgentError("no node that has the job's code answers")
@@ -81,7 +80,7 @@ class _Source:
         if transfer.moves_files_aside():
             raise AgentError(f"other files are in the way in {workspace.root}", "`spinctl push` says which.")
         transfer.stage([])
-        fetch.fetch_chunks(self._credentials, [self._contact], CODE, transfer.staging, threading.Event())
+        fetch.fetch_chunks(self._credentials, [self._contact], self._token, transfer.staging, threading.Event())
         if transfer.staging.missing_bytes:
             raise AgentError("the node that was sending the job's code has stopped, or a file changed meanwhile")
         transfer.apply()

@@ -1,11 +1,13 @@
 """What the supervisors of a job ask each other when one has come back: where it is now, the secrets, and the code.
 
-These calls arrive on the heartbeats' port, and so need the job's peer credentials.
+These calls arrive on the heartbeats' port, and so need the set's key. They also need the job's token, since the set's
+other nodes have that key too.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hmac
 import socket
 import threading
 import time
@@ -23,7 +25,6 @@ from spin_agent.shared.operations.outages import Whereabouts
 from spin_agent.shared.rpc import Channel, Handlers, answer, in_background, serve_in_order
 from spin_agent.system import network
 
-CODE = "code"  # the token under which a member offers the job's files
 _TIMEOUT, _IDLE_LIMIT, _LONGEST_PAUSE = 10.0, 600.0, 30.0
 _WHEREABOUTS = {"contact": {"name": str, "addresses": list, "port": int}, "master_address": str}
 
@@ -69,7 +70,8 @@ class Peering:
     def answer(self, otherwise: Callable[[socket.socket, Frame], object], sock: socket.socket, request: Frame) -> None:
         """Take a call from the heartbeats' thread."""
         arguments = request.header.get("args")
-        if request.header["op"] == "meet" or (isinstance(arguments, dict) and arguments.get("token") == CODE):
+        token = arguments.get("token") if isinstance(arguments, dict) else None
+        if isinstance(token, str) and hmac.compare_digest(ascii(token), ascii(self._spec["token"])):
             in_background(self._serve, sock, request)
         else:
             otherwise(sock, request)
@@ -106,7 +108,9 @@ class Peering:
         credentials = peers.credentials(self._params["pem"] or "")
         with contextlib.suppress(OSError, AgentError, RuntimeError):
             with contextlib.closing(peers.dial(credentials, contact, _TIMEOUT)) as channel:
-                reply = channel.call("meet", member=self._me, moved=self.moved, wants_secrets=wants_secrets).header
+                reply = channel.call(
+                    "meet", token=self._spec["token"], member=self._me, moved=self.moved, wants_secrets=wants_secrets
+                ).header
             shapes.check(reply, {"secrets": dict})
             return reply
         return None
@@ -118,7 +122,7 @@ class Peering:
             channel.send(answer(handlers, request))
             serve_in_order(channel, handlers)
 
-    def _met(self, member: str, moved: Whereabouts | None, wants_secrets: bool) -> dict[str, Any]:
+    def _met(self, token: str, member: str, moved: Whereabouts | None, wants_secrets: bool) -> dict[str, Any]:
         if member not in self._spec["members"]:
             raise AgentError("that node is no member of this job")
         if moved:
