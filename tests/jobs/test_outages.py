@@ -226,7 +226,7 @@ def test_the_back_off_starts_afresh_after_a_long_attempt(ssh_world):
     assert record(world, "node0", job)["plan"]["delay"] == 2
     gate.open()
     world.spin("wait", job)
-    assert record(world, "node0", job)["plan"]["delay"] == 1
+    assert record(world, "node0", job)["plan"]["delay"] == 0
 
 
 @slow

@@ -50,7 +50,7 @@ def test_absent_spares_neither_hold_up_a_start_nor_a_restart(own_world):
     world = with_spares(own_world, 1, 2)
     world.cluster.cut("node1")
     world.cluster.crash("node2")
-    result = world.spin("run", "--push", *QUICK, *sh("exit $((1 - SPIN_ATTEMPT))"))
+    result = world.spin("run", "--push", *QUICK, *sh("exit $((2 - SPIN_ATTEMPT))"))
     assert all(f"the spare {spare} is left out for now" in result.stderr for spare in ("node1", "node2"))
     assert "backing off before the next attempt" in result.stderr
 

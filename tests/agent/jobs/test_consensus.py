@@ -156,7 +156,7 @@ def test_restarts_back_off_and_run_out():
     for when in range(1, 100):
         job.at(when, job.fail, "n1")
     assert agreed(job.run(until=100))["attempt"] == 3
-    assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 1, 2, 4]
+    assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 0, 2, 4]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

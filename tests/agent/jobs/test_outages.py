@@ -322,7 +322,7 @@ def test_the_back_off_is_shown_and_starts_afresh_after_a_long_attempt():
     assert waits(job.run(27), "n0") == ("back-off", [], about(29))
     assert waits(job.run(35), "n0") is None
     job.run(110)
-    assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 1, 2, 4, 1]
+    assert [plans[0]["delay"] for plans in job.plans.values()] == [0, 0, 2, 4, 0]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ def test_only_a_caller_with_the_jobs_token_gets_its_secrets(token):
     ours, theirs = socket.socketpair()
     passed_on = []
     with theirs, contextlib.closing(Channel(ours)) as channel:
-        Peering(spec, params, "", "", {}, Troubles()).answer(lambda *call: passed_on.append(call), theirs, Frame(request))
+        Peering(spec, params, "", "", {}, Troubles()).answer(
+            lambda *call: passed_on.append(call), theirs, Frame(request)
+        )
         assert bool(passed_on) == (token != "right")
         assert passed_on or channel.receive().header["secrets"] == params["secrets"]

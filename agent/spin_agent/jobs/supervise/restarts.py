@@ -30,7 +30,7 @@ def streak(plan: Plan, cause: Cause, lasted: float | None) -> Streak:
     # SIGKILL comes from outside, and the timeouts never strike at once.
     if lasted is not None and lasted < _AT_ONCE and cause["kind"] not in ("stall", "hang") and not _was_killed(cause):
         repeats = plan["repeats"] + 1 if plan["after"] and _error(plan["after"]) == _error(cause) else 1
-    return Streak(earlier + 1, repeats, min(2.0 ** min(earlier, 10), _LONGEST_BACKOFF))
+    return Streak(earlier + 1, repeats, min(2.0 ** min(earlier, 10), _LONGEST_BACKOFF) if earlier else 0.0)
 
 
 def objection(rules: Rules, plan: Plan, stop: HaltReason | None, so_far: Streak) -> str | None:
