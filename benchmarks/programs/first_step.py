@@ -26,7 +26,7 @@ os.write(1, f"stepped {time.time()} {os.path.getsize(__file__)}\n".encode())
 while "forever" in sys.argv:
     time.sleep(0.1)
     dist.barrier()
-is_restarted = os.environ.get("SPIN_ATTEMPT", "1") != "1" or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+is_restarted = os.environ.get("SPIN_ATTEMPT", "0") != "0" or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
 if "crash" in sys.argv and dist.get_rank() == 1 and not is_restarted:
     time.sleep(1)
     os.write(1, f"crashed {time.time()}\n".encode())

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     print(json.dumps({"warm": "_spin_worker.warm.worker" in sys.modules, "unseeded": unseeded, "seen": seen}))
     dist.barrier()
     if rank == dist.get_world_size() - 1:
-        if behaviour == "raise" or (behaviour == "raise-once" and os.environ["SPIN_ATTEMPT"] == "1"):
+        if behaviour == "raise" or (behaviour == "raise-once" and os.environ["SPIN_ATTEMPT"] == "0"):
             raise ValueError("bad batch 17")
         if behaviour == "hang":
             dawdle()
