@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from spin.monitor.metrics import JobMetrics
     from spin.monitor.overview import Overview
     from spin.monitor.plot import Plot
+    from spin.monitor.results import Results
     from spin.nodes.execute import ExecResult
     from spin.nodes.forward import Forwarding
     from spin.nodes.status import Status
@@ -67,6 +68,7 @@ __all__ = [
     "PushResult",
     "Ranks",
     "Reporter",
+    "Results",
     "SetConfig",
     "SpinError",
     "Stacks",
@@ -100,6 +102,7 @@ _LAZY = {
     "PullResult": "sync.pull",
     "PushResult": "sync.results",
     "Ranks": "jobs.ranks",
+    "Results": "monitor.results",
     "SetConfig": "config",
     "Stacks": "jobs.job",
     "Status": "nodes.status",

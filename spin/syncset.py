@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from spin.monitor.metrics import JobMetrics
     from spin.monitor.overview import Overview
     from spin.monitor.plot import Axis, Plot
+    from spin.monitor.results import Results
     from spin.nodes.execute import ExecResult
     from spin.nodes.forward import Forwarding
     from spin.nodes.status import Status
@@ -180,15 +181,28 @@ class SyncSet:
         force: bool = False,
         live: bool = False,
         merge: bool = False,
+        best: bool = False,
+        by: str | None = None,
+        maximize: bool = False,
     ) -> PullResult:
-        """Fetch paths, or all that jobs wrote, into spin-out/[<job>/]<node name>/; with `merge`, into merged/ there."""
+        """Fetch paths, or all that jobs wrote, into spin-out/[<job>/]<node name>/; with `merge`, into merged/ there.
+
+        A sweep's trials get folders named by their parameters. `best` takes only the first of its `results`.
+        """
         from spin.jobs.lookup import report_outputs_elsewhere
         from spin.sync.pull import PullOptions, pull
 
         if paths and outputs:
             raise UsageError("paths and --outputs exclude each other", "Give one or the other.")
-        if job is not None:
-            return self.job(job).pull(*paths, nodes=nodes, to=to, dry_run=dry_run, force=force, live=live, merge=merge)
+        if not best and (by or maximize):
+            raise UsageError("--by and --max choose the best trial", "Add --best.")
+        if job is not None or best:
+            from spin.monitor import winners
+
+            given = {"nodes": nodes, "to": to, "dry_run": dry_run, "force": force, "live": live, "merge": merge}
+            if best:
+                return winners.pull_best(self._context, job, paths, by, maximize, **given)
+            return winners.pull_job(self._context, self.job(job), paths, **given)
         destination = self._context.destination(to, "merged") if merge else self._context.destination(to)
         options = PullOptions(None, destination, dry_run, force, live, merge)
         chosen = chosen_nodes(self.config, nodes)
@@ -305,8 +319,9 @@ class SyncSet:
     def jobs(self, job: str | None = None) -> JobList:
         """List the project's jobs, or just one."""
         from spin.jobs.lookup import list_jobs
+        from spin.monitor.metrics import with_metrics
 
-        return list_jobs(self._context, job)
+        return with_metrics(self._context, list_jobs(self._context, job))
 
     def logs(
         self,
@@ -426,12 +441,16 @@ class SyncSet:
         return overviews(self._context, chosen_members(self.config, nodes), job, seconds(interval) or 0.0, first_wait)
 
     def metrics(self, *jobs: str) -> Sequence[JobMetrics]:
-        """Read the `key=value` numbers in the output of jobs; by default, the owner's latest."""
-        from spin.jobs.catalog import Catalog
-        from spin.monitor.metrics import read_all
+        """Read the numbers in the output of jobs, or of a sweep's trials; by default, the owner's latest."""
+        from spin.monitor.results import read_all
 
-        catalog = Catalog(self._context)
-        return read_all(self._context, [catalog.find(job) for job in jobs] or [catalog.find(None)])
+        return read_all(self._context, jobs)
+
+    def results(self, *jobs: str, by: str | None = None, maximize: bool = False) -> Results:
+        """Rank a sweep's trials, or any jobs, by the last value of a metric; by default, the owner's latest."""
+        from spin.monitor.results import results
+
+        return results(self._context, jobs, by, maximize)
 
     def plot(
         self, *jobs: str, keys: Sequence[str] = (), to: str | Path | None = None, x: Axis = "step", log: bool = False

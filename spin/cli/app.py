@@ -25,6 +25,7 @@ COMMANDS = {
     "debug": ["attach"],
     "nodes": ["status", "exec", "shell", "clean", "disconnect"],
     "doctor": ["doctor"],
+    "results": ["results"],
     "monitor": ["top", "plot", "forward"],
     "completion": ["completion"],
 }

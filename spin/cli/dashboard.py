@@ -14,7 +14,7 @@ from spin.cli.terminal import plain
 from spin.config import fold_names
 from spin.jobs.conditions import LastSave
 from spin.jobs.info import JobInfo
-from spin.monitor.numbers import Point, Series
+from spin.monitor.metrics import Point, Series
 from spin.monitor.overview import GpuLoad, NodeLoad, Overview
 from spin.monitor.progress import JobProgress
 from spin.reporter import human_time

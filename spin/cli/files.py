@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from spin.cli import completers, terminal
-from spin.cli.options import command, json_option, nodes_option, open_set, set_argument
+from spin.cli.options import by_option, command, json_option, max_option, nodes_option, open_set, set_argument
 from spin.cli.output import print_json, print_line, print_table
 from spin.cli.push import run_push, summary
 from spin.config import fold_names
@@ -43,8 +43,11 @@ def push(set_name: str, nodes: str | None, dry_run: bool, watch: bool, force: bo
 @click.option("--outputs", is_flag=True, help="All that jobs wrote, `shared` paths aside. The default with no PATH.")
 @nodes_option
 @click.option(
-    "--job", metavar="JOB", shell_complete=completers.jobs, help="Fetch from where this job ran, into spin-out/JOB/."
+    "--job", metavar="JOB", shell_complete=completers.jobs, help="Fetch a job's or a sweep's files, into spin-out/JOB/."
 )
+@click.option("--best", is_flag=True, help="Only the sweep's best trial.")
+@by_option
+@max_option
 @click.option("--to", metavar="DIR", help="Where the nodes' folders go.  [default: spin-out]")
 @click.option("--merge", is_flag=True, help="Make one folder of all nodes' files: merged/, or the --to folder itself.")
 @click.option("--dry-run", is_flag=True, help="Show what would be fetched.")
@@ -57,6 +60,7 @@ def pull(set_name: str, paths: tuple[str, ...], as_json: bool, **options: Any) -
     \b
       spinctl pull myset ckpt/ --nodes 0
       spinctl pull myset ckpt/ --job JOB --merge
+      spinctl pull myset --job SWEEP --best --by val_loss
     """
     result = open_set(set_name).pull(*paths, **options)
     if as_json:

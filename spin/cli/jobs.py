@@ -42,7 +42,7 @@ def jobs(set_name: str, job: str | None, as_json: bool) -> None:
 def _row(info: JobInfo) -> list[str]:
     text = shlex.join(info.command)
     text = text if len(text) <= 60 else f"{text[:57]}..."
-    remark = "; ".join(remarks(info))
+    remark = "; ".join(filter(None, [*remarks(info), _metrics(info, 2)]))
     return [
         info.id,
         info.name or "-",
@@ -55,6 +55,11 @@ def _row(info: JobInfo) -> list[str]:
     ]
 
 
+def _metrics(info: JobInfo, most: int) -> str:
+    shown = list(info.metrics.items())[:most]
+    return ", ".join(f"{name} {'nan' if value is None else format(value, '.5g')}" for name, value in shown)
+
+
 def _describe(info: JobInfo) -> None:
     git = (
         info.git
@@ -65,6 +70,7 @@ def _describe(info: JobInfo) -> None:
         "sweep" if info.sweep else "job": f"{info.id} ({info.name})" if info.name else info.id,
         "state": f"{info.state}, {detail}" if detail else info.state,
         "trials": info.sweep and count_trials(info.sweep).partition(": ")[2],
+        "metrics": _metrics(info, 8),
         "command": shlex.join(info.command),
         "env": " ".join(f"{name}={shlex.quote(value)}" for name, value in info.env.items()),
         "owner": info.owner,

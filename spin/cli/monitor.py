@@ -15,6 +15,7 @@ import click
 from spin.cli import completers, terminal
 from spin.cli.options import command, job_argument, json_option, nodes_option, open_set, set_argument
 from spin.cli.output import print_json
+from spin.errors import name_some
 
 if TYPE_CHECKING:
     from spin.monitor.overview import Overview
@@ -30,7 +31,7 @@ _TIMEOUT = 3.0  # how long the live view waits for the slower nodes before it op
 @click.option("--once", is_flag=True, help="Print one frame, as when stdout is no terminal.")
 @json_option
 def top(set_name: str, job: str | None, nodes: str | None, interval: str, once: bool, as_json: bool) -> None:
-    """Watch nodes, GPUs, jobs and their key=value numbers. q quits.
+    """Watch nodes, GPUs, jobs and their metrics. q quits.
 
     \b
       spinctl top myset
@@ -102,22 +103,21 @@ def _quitting_on_q() -> Iterator[None]:
 
 @command("plot")
 @set_argument
-@click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=completers.jobs)
+@click.argument("jobs", metavar="[JOB|SWEEP]...", nargs=-1, shell_complete=completers.jobs)
 @click.option("-k", "--key", "keys", metavar="KEY", multiple=True, help="Draw this key.  [default: the first nine]")
 @click.option("--x", type=click.Choice(["step", "time"]), default="step", show_default=True, help="The x axis.")
 @click.option("--log", is_flag=True, help="Use a logarithmic y axis.")
 @click.option("--to", type=click.Path(), metavar="FILE", help="A .png, .svg or .pdf.  [default: spin-out/plot.png]")
 @json_option
 def plot(set_name: str, jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Draw jobs' key=value numbers; by default, your latest job's.
+    """Draw the metrics of jobs, or of a sweep's trials; by default, your latest one's.
 
     \b
       spinctl plot myset baseline high-lr --key loss --key val_loss
     """
     result = open_set(set_name).plot(*jobs, **options)
-    for job in result.jobs:
-        if job.series.keys().isdisjoint(result.keys):
-            terminal.warn(f"job {job.id} has logged none of these numbers")
+    if silent := [job.id for job in result.jobs if job.series.keys().isdisjoint(result.keys)]:
+        terminal.warn(f"job {name_some(silent)} has logged none of these numbers")
     if as_json:
         print_json(result)
     terminal.say(f"drew {', '.join(result.keys)} in {result.path}")

@@ -21,6 +21,8 @@ nodes_option = click.option(
     shell_complete=completers.nodes,
     help="Names or positions in the set: 0,2 or 0-3 or 'gpu[1-2]'.",
 )
+by_option = click.option("--by", metavar="METRIC", help="Judge by its last value.  [default: val_loss, or the like]")
+max_option = click.option("--max", "maximize", is_flag=True, help="Higher is better.")
 env_option = click.option("-e", "--env", "assignments", metavar="KEY=VALUE", multiple=True, help="Set a variable.")
 command_argument = click.argument("argv", metavar="-- CMD...", nargs=-1, type=click.UNPROCESSED)
 

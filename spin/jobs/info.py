@@ -81,6 +81,7 @@ class JobInfo:
     saves: LastSave | None = None
     progress: Progress | None = None  # of a running job, in a listing
     sweep: SweepProgress | None = None  # if this stands for a sweep; `nodes` are then those that its trials can go to
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the last values, in a listing; None for nan
 
     @property
     def is_over(self) -> bool:

@@ -19,7 +19,7 @@ from spin.core.parallel import each, start_each
 from spin.errors import SpinError, UsageError
 from spin.jobs.catalog import Catalog
 from spin.jobs.info import JobInfo
-from spin.monitor.metrics import JobMetrics, MetricsReader
+from spin.monitor.metrics import JobMetrics, MetricsFollower
 from spin.monitor.progress import JobProgress, ProgressReader
 from spin.reporter import Reporter
 from spin.transport.connections import retry_pause
@@ -29,7 +29,7 @@ from spin_agent.shared.operations import doctor
 from spin_agent.shared.operations.jobs import running
 from spin_agent.shared.rpc import in_background
 
-_HISTORY = 2000  # lines of a log read at first, and points kept of each key
+_HISTORY = 2000  # points kept of each key
 _SHORTEST_INTERVAL = 0.1
 _LATE = 10.0  # after this, a node's GPUs are said to be overdue
 _MOST_READ = 8  # jobs whose logs are read
@@ -91,7 +91,7 @@ class _Monitor:
         self._jobs: list[JobInfo] = []
         self._listed_for: object = None
         self._listed_at = 0.0
-        self._readers: dict[str, MetricsReader] = {}
+        self._readers: dict[str, MetricsFollower] = {}
         self._metrics: dict[str, JobMetrics] = {}
         self._watchers: dict[str, ProgressReader] = {}
         self._progress: list[JobProgress] = []
@@ -114,8 +114,8 @@ class _Monitor:
                 lambda: self._crash or any(one.state != "connecting" for one in self._loads.values())
             )
             self._changed.wait_for(lambda: all(heard()), timeout)
-        if self._job is not None:
-            self._job = Catalog(self._reachable_context()).find(self._job).id if self._reachable() else self._job
+        if self._job is not None and self._reachable():
+            self._job = Catalog.matching(self._reachable_context(), self._job).find(self._job).id
         self._read_jobs()
         in_background(self._repeat, self._read_jobs)
 
@@ -181,14 +181,16 @@ class _Monitor:
         context = self._reachable_context()
         signature = [(load.state, load.jobs) for load in self._loads.values()]
         if signature != self._listed_for or time.monotonic() - self._listed_at > _LISTING_LIFE:
-            catalog = Catalog(context)
-            listed = [job for job in catalog.jobs if job.id == self._job] if self._job else catalog.of_interest
+            catalog = Catalog(context, self._job, trials="running")
+            listed = catalog.jobs if self._job else catalog.of_interest
             self._jobs = (
                 [job for job in (*listed, *self._on_lost_nodes(listed)) if not job.is_over] or listed[:1] or self._jobs
             )
             self._listed_for, self._listed_at = signature, time.monotonic()
-        shown = {job.id: job for job in [job for job in self._jobs if job.state != "queued"][:_MOST_READ]}
-        self._readers = {job: self._readers.get(job) or MetricsReader(job, _HISTORY) for job in shown}
+        shown = {
+            job.id: job for job in [job for job in self._jobs if job.state != "queued" and not job.sweep][:_MOST_READ]
+        }
+        self._readers = {job: self._readers.get(job) or MetricsFollower(_HISTORY) for job in shown}
         self._watchers = {job: self._watchers.get(job) or ProgressReader() for job in shown}
         running_jobs = [job for job in shown if shown[job].state == "running"]
         progress = start_each(running_jobs, lambda job: self._watchers[job].read(context, shown[job]))

@@ -6,7 +6,7 @@ import os
 import struct
 
 from spin.jobs.lines import LineCutter
-from spin.monitor.numbers import Collector, pairs
+from spin_agent.jobs.metrics.collector import Collector, Stream
 from spin_agent.jobs.output import log
 
 LIMIT = 128  # so that a short input fills several segments, and a long one leaves a gap
@@ -79,14 +79,13 @@ def check_lines(pieces):
 
 
 def check_numbers(text):
-    collector = Collector(keep=3)
-    for second, line in enumerate(text.split("\n")):
-        found = pairs(line)
-        assert repr(pairs(" ".join(f"{key}={value}" for key, value in found.items()))) == repr(found)
-        if line:
-            collector.feed(line, second)
-        else:
-            collector.restart()
-    series = collector.series()
-    assert all(0 < len(points) <= 3 for points in series.values())
-    json.dumps(series, allow_nan=False)
+    """A collector that is saved and loaded after each line finds what one does that never stops."""
+    whole, resumed, streams = Collector(), Collector(), [Stream(0, 0), Stream(0, 0)]
+    for second, line in enumerate(text.split("\n")[:200]):  # few enough that no track needs a file
+        streams = streams if line else [Stream(0, stream.attempt + 1) for stream in streams]
+        for collector, stream in zip((whole, resumed), streams, strict=True):
+            collector.feed(stream, line.translate({8: " ", 13: " "}).encode(errors="replace"), second)
+        saved, resumed = json.loads(json.dumps(resumed.save())), Collector()
+        resumed.load(saved)
+    found = [{name: track.points().tobytes() for name, (_, track) in one.series().items()} for one in (whole, resumed)]
+    assert found[0] == found[1] and all(found[0].values())

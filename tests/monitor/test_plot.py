@@ -4,6 +4,7 @@ import pytest
 
 from spin.errors import SpinError
 from spin.monitor import plot
+from spin.monitor.metrics import JobMetrics, Point, has_steps
 
 
 def train(world, script, *options):
@@ -55,3 +56,21 @@ def test_without_matplotlib_the_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SpinError, match=r"needs matplotlib.*`plot` extra"):
         plot.check_possible(tmp_path / "plot.png")
+
+
+def test_steps_that_start_again_each_epoch_are_no_axis():
+    points = [Point(1, 0, 9), Point(2, 1, 8), Point(1, 2, 7)]
+    assert (has_steps(points), has_steps(points[:2])) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("log", [False, True])
+def test_many_trials_are_overlaid_though_some_blow_up(tmp_path, log):
+    def trial(number, last):
+        series = {"val/loss": [Point(None, 0, 3), Point(None, 1, last)]}
+        return JobMetrics(f"id{number}", f"s.{number}", "n", series, {"lr": f"${number}$"}, {"val/loss": [1, 2]})
+
+    trials = [trial(*one) for one in enumerate([*[2] * 11, 1e6, 1e308, -1e308, None])]
+    assert plot.draw(trials, ["Val Loss"], tmp_path / "a.svg", "step", log).keys == ["val/loss"]
+    picture = (tmp_path / "a.svg").read_text()
+    assert all(f"<!-- {text} -->" in picture for text in ("s.9: lr=$9$", "5 other trials", "epoch", "1e+308 ", "nan "))

@@ -12,8 +12,7 @@ from rich.cells import cell_len
 
 from spin.cli.dashboard import frame, sparkline
 from spin.jobs.info import JobInfo, JobNode
-from spin.monitor.metrics import JobMetrics
-from spin.monitor.numbers import Point
+from spin.monitor.metrics import JobMetrics, Point
 from spin.monitor.overview import GpuLoad, NodeLoad, Overview
 from tests.cluster import wait_until
 

@@ -24,6 +24,7 @@ _NOISE = re.compile(
     )|\w(?:Error|Warning|Exception):\ |\ NCCL\ (?:INFO|WARN)\ """,
     re.VERBOSE,
 )
+_ASSIGNED = re.compile(r"=|[^\0]:\s[^:]{0,16}\0|['\"]:")
 _BAR = re.compile(
     r"""(?:\0%\|\|\ *)?(?P<count>\0)[\w/.?]*\ \[\0:\0[^\],]*,\ *[\0?]\w*/\w+  # tqdm's
     |\0%\|\||(?:\0%\ *)?\u2501""",
@@ -39,6 +40,7 @@ _LABEL = re.compile(
     |\[(?P<tag>[a-z][a-z_]*\d*)\]|['"](?P<key>[a-z]\w*)['"]:\ *\{{|(?P<close>\}})""",
     re.VERBOSE,
 )
+_WHEN = re.compile(r"(?<=\w) (?:at|after) (?:[a-z]+ \0|\0 (?:steps|iterations|epochs)) ?[:=] ?$")
 _FIELD_END = re.compile(r"\s*(?:$|[,;|(\[)\]\u2502]|- )")
 
 
@@ -66,7 +68,7 @@ class _Pair(NamedTuple):
 
 
 def layout_of(shape: str) -> Layout:
-    if MARK not in shape or _NOISE.search(shape):
+    if not (_ASSIGNED.search(shape) or names.may_be_about_training(shape)) or _NOISE.search(shape):
         return Layout()
     bar = _BAR.search(shape)
     text = _without_calls(without_bars(shape))
@@ -116,6 +118,9 @@ def _pairs(text: str) -> list[_Pair]:
         if at < start or (ending := numbers.ending(text, at + 1)) is None:
             continue
         name = names.name_before(text[start:at], bool(pairs))
+        if when := _WHEN.search(text, max(at - 30, 0), at):  # loss at step 100: 0.5
+            name = names.name_before(f"{text[: when.start()]}: ", False)
+            name = name and name._replace(start=at - start)
         if name is None and ending.unit.endswith(("/s", "/sec")) and ending.unit[0] != "/":  # 1200 tok/s
             name = Name(normalise(ending.unit), at - start, "=", is_doubtful=True)
         if name is None or (name.is_list and name.text not in names.COUNTERS and text[ending.stop :][:1] != "]"):
@@ -147,7 +152,9 @@ def _credible(pairs: list[_Pair], text: str) -> list[_Pair]:
 
 def _fields(pairs: list[_Pair], text: str, shape: str) -> list[Field]:
     said = _SAID_PHASE.search(text)
-    phase, carried, tags, keys = "", "", [], []
+    phase = carried = ""
+    tags: list[str] = []
+    keys: list[str] = []  # of the dicts that are open
     fields: list[Field] = []
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     stop = 0

@@ -16,11 +16,12 @@ LEVELS = {"debug", "info", "notice", "warn", "warning", "error", "critical", "ro
 RANKS = ("rank", "global_rank", "local_rank")
 COUNTERS = {*STEP_NAMES, *RANKS, "epoch"}
 
-_QUALITY = re.compile(
-    r"(?:^|[_/.])(?:loss(?:es)?|acc(?:uracy)?|ppl|perplexity|nll|bp[bc]|score|reward|bleu|rouge[l\d]?|f1|au(?:ro)?c"
-    r"|m?iou|map|r?mse|mae|[wc]er|psnr|ssim|fid|dice|precision|recall|objective|top_?[15]|(?<=.)err(?:or)?)"
-    r"(?:$|[_/.@\d])"
+_QUALITIES = (
+    r"loss(?:es)?|acc(?:uracy)?|ppl|perplexity|nll|bp[bc]|score|reward|bleu|rougel?|f1|au(?:ro)?c|m?iou|map|r?mse|mae"
+    r"|[wc]er|psnr|ssim|fid|dice|precision|recall|objective|top_?[15]|(?<=.)err(?:or)?"
 )
+_QUALITY = re.compile(rf"(?:^|[_/.])(?:{_QUALITIES})\d{{0,2}}(?:$|[_/.@])")
+_HINT = re.compile(rf"(?<![a-z])(?:{_QUALITIES}|top-|step|iter|itr|epoch|updates)")
 _SETTING = re.compile(r"scale|weight|coef|interval|steps|every|factor|threshold|type")
 _NOT_METRICS = {"pid", "port", "line", "lineno", "errno", "exitcode", "v_num", "timestamp", "cuda", "localhost"}
 _QUALIFIERS = PHASES | {"best", "avg", "average", "mean", "max", "min", "total", "running", "smoothed", "ema", "last"}
@@ -28,6 +29,7 @@ _QUALIFIERS |= {"warmup", "micro", "start", "next", "first", "inner", "outer"}
 _PROSE = {"a", "an", "and", "are", "as", "at", "be", "by", "for", "from", "got", "has", "have", "in", "is", "new"}
 _PROSE |= {"now", "on", "than", "that", "the", "then", "to", "using", "was", "will", "with", "complete", "completed"}
 _PROSE |= {"current", "done", "final", "finished", "found", "loaded", "loading", "reached", "saved", "saving", "wrote"}
+_PROSE |= {"after", "before", "during", "every", "into", "over", "within"}
 _LONGEST_LEAD, _MOST_WORDS = 120, 6
 
 _WRAPPER = r"""(?:(?:[Tt]ensor|[Aa]rray|(?:np|numpy|jnp)\.(?:float|int)\d*)\()?(?P<list>\[\ *)?['"]?$"""
@@ -54,6 +56,11 @@ class Name(NamedTuple):
 def is_quality(name: str) -> bool:
     """Whether it says how good a model is. Such a number is never taken for a setting or for prose."""
     return bool(_QUALITY.search(name)) and not _SETTING.search(name)
+
+
+def may_be_about_training(shape: str) -> bool:
+    """A quick test, which spares most prose a closer look."""
+    return bool(_HINT.search(shape.lower()))
 
 
 def has_phase(name: str) -> bool:

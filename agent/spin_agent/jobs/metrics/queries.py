@@ -10,6 +10,7 @@ import contextlib
 import marshal
 import os
 import signal
+import struct
 import subprocess
 import sys
 from typing import Any, Callable, NamedTuple, NoReturn, Sequence
@@ -23,7 +24,7 @@ from spin_agent.shared.paths import agent_command
 from spin_agent.system.capture import last_lines
 
 _IN_THE_AGENT = 512 << 10  # bytes of log for one request
-_FAR_BEHIND, _GLIMPSE = 8 << 20, 256 << 10
+_FAR_BEHIND, _GLIMPSE = 1 << 20, 256 << 10
 _PIECE_TIMEOUT = 10.0  # seconds of processor time for a piece of log that needs a twentieth of one
 
 
@@ -51,8 +52,8 @@ def latest(folder: JobFolder, patterns: Sequence[str]) -> dict[str, float]:
 def series(folder: JobFolder, name: str, patterns: Sequence[str]) -> list[Point]:
     """One metric so far, by its name as the user typed it."""
     for _, _, _, data in _only(ask([Query(folder.path, [name])], patterns)).series.values():
-        values = iter(memoryview(data).cast("d"))
-        return [Point(known(step), at, value, known(epoch)) for step, at, value, epoch in zip(*[values] * WIDTH)]
+        rows = struct.iter_unpack("<4d", data)
+        return [Point(known(step), seconds, value, known(epoch)) for step, seconds, value, epoch in rows]
     return []
 
 
@@ -141,5 +142,8 @@ def _points(reading: Reading, query: Query) -> dict[str, tuple[str, int, int, by
             start = max(min(had, count) - 1, 0) if had_edition == edition else 0  # the last may have been replaced
         start = max(start, count - (query.tail or count))
         points = track.points(start) if points is None else points[start * WIDTH :]
-        answers[name] = edition, count, start, (spread(points, query.most) if query.most else points).tobytes()
+        points = spread(points, query.most or count)
+        if sys.byteorder == "big":
+            points.byteswap()
+        answers[name] = edition, count, start, points.tobytes()
     return answers

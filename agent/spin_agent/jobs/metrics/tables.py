@@ -15,6 +15,7 @@ from spin_agent.jobs.metrics.numbers import MARK
 from spin_agent.shared.metrics import STEP_NAMES, normalise
 
 _RULE = "|\u2502\u2503"
+_SEPARATOR = re.compile(rf"[{_RULE}\t]|  ")
 _RULED_CELL = re.compile(rf"[^{_RULE}\s](?:[^{_RULE}]*[^{_RULE}\s])?")
 _SPACED_CELL = re.compile(r"\S+(?: [^\s\0]+)*")
 _BAR = re.compile(r": +\0%.*")  # a table may be the label of a progress bar
@@ -24,7 +25,7 @@ _COLUMN = re.compile(r"[^\W\d][\w ./@()%-]{0,39}")
 
 def header_of(shape: str) -> tuple[str, ...] | None:
     """The columns' names, if this is the header of a table about training."""
-    cells = [cell[0] for cell in _cells(shape)]
+    cells = [cell[0] for cell in _cells(shape)] if _SEPARATOR.search(shape) else []
     if len(cells) < 2 or not all(map(_COLUMN.fullmatch, cells)):
         return None
     columns = tuple(map(normalise, cells))

@@ -12,7 +12,7 @@ class Metrics(TypedDict):
     # By job and name: the edition, the count of all its points, the index of the first one given, and their bytes.
     series: dict[str, dict[str, tuple[str, int, int, int]]]
     problems: dict[str, str]  # by job
-    payload: bytes  # the points, in that order: step, seconds, value and epoch, as doubles
+    payload: bytes  # the points, in that order: step, seconds, value and epoch, as little-endian doubles
 
 
 @operation(retry=True)
