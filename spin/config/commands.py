@@ -1,4 +1,4 @@
-"""The keys that say what runs: `env`, `secrets`, `setup`, `tasks` and their paths."""
+"""The keys that say what runs: `env`, `secrets`, `setup`, `tasks`, their paths, and `metrics`."""
 
 from __future__ import annotations
 
@@ -56,6 +56,23 @@ def read_warm(value: Value) -> Warm:
     if not isinstance(value.content, list):
         return value.parse(scalars.parse_switch)
     return tuple(item.parse(scalars.check_module_name) for item in value.items()) or True
+
+
+def read_metrics(value: Value) -> tuple[str, ...]:
+    """A mapping of names to patterns, or a list of patterns with named groups. Each becomes `NAME=REGEX`."""
+    from spin_agent.shared.metrics import compile_pattern, normalise
+
+    named = value.mapping().items() if isinstance(value.content, dict) else [(None, item) for item in value.items()]
+    patterns, example = [], r"""Write one like `bleu: 'BLEU4 = ([\d.]+)'`, in single quotes."""
+    for name, item in named:
+        if name is not None and not normalise(name):
+            raise item.key_error(f"{name!r} cannot name a metric", "Use letters, digits and _.")
+        patterns.append(f"{normalise(name or '')}={item.text()}")
+        try:
+            compile_pattern(patterns[-1])
+        except ValueError as error:
+            raise item.error(f"this pattern cannot be used: {error}", example) from None
+    return tuple(patterns)
 
 
 def _with_run(value: Value, known: list[str]) -> dict[str, Value]:

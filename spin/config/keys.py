@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from spin.config import commands, scalars, schedulers
 from spin.config.hosts import parse_jump
-from spin.config.metrics import read_metrics
 from spin.config.model import SetConfig
 from spin.config.nodes import name_nodes, ports_like_counts, read_hostfile, read_nodes
 from spin.config.spelling import suggest
@@ -86,7 +85,7 @@ KEYS = {
     "checkpoints": Key(commands.read_paths, top_level=True),
     "warm": Key(commands.read_warm, top_level=True),
     "worker_hook": Key(_switch, top_level=True),
-    "metrics": Key(read_metrics, top_level=True),
+    "metrics": Key(commands.read_metrics, top_level=True),
     "log_limit": Key(_at_least("64KB", scalars.parse_size), top_level=True),
 }
 RENAMED_KEYS = {"made": "resource_id"}  # the old names keep working

@@ -6,7 +6,8 @@ import os
 import struct
 
 from spin.jobs.lines import LineCutter
-from spin_agent.jobs.metrics.collector import Collector, Stream
+from spin_agent.jobs.metrics.collector import Collector
+from spin_agent.jobs.metrics.stream import Stream
 from spin_agent.jobs.output import log
 
 LIMIT = 128  # so that a short input fills several segments, and a long one leaves a gap

@@ -6,6 +6,7 @@ import pty
 import select
 import sys
 import termios
+import time
 
 import pytest
 from rich.cells import cell_len
@@ -102,7 +103,10 @@ for overview in spin.SyncSet.load("myset").top(interval=0.2, timeout=0):
     watcher = world.start_program([sys.executable, "-c", code])
 
     def await_line(text):
-        assert any(line.startswith(text) for line in watcher.stdout), watcher.stderr.read()
+        deadline = time.monotonic() + 120
+        while not (line := watcher.stdout.readline()).startswith(text):
+            assert line, watcher.stderr.read()
+            assert time.monotonic() < deadline, f"it still says {line!r}"
 
     await_line("up up running None")
     world.cluster.crash("node1")

@@ -19,6 +19,7 @@ from spin_agent.sync.disk_scan import remove_tree
 from spin_agent.sync.lock import Held, is_held
 from spin_agent.sync.workspace import Workspace
 
+_PARTS = ("", ".json", ".lock", ".users")
 _LONGEST_RECORDING, _LONGEST_START = 60.0, 3600.0  # seconds
 
 
@@ -91,7 +92,7 @@ def remove_copies(
             continue
         if not is_held(f"{workspace.private}/apply.lock"):  # an earlier release copies under this one
             freed += remove_tree(f"{folder}.tmp")
-        if name in needed or not glob.glob(f"{glob.escape(folder)}*") or claimed(name):
+        if name in needed or not any(os.path.lexists(folder + part) for part in _PARTS) or claimed(name):
             continue
         record = records.read_record(f"{folder}.json") or {}
         if not set(record.get("members", ())) <= set(asked):  # a node that was not asked may be running it

@@ -29,6 +29,7 @@ class BrowseService:
         self._session = session
         self._relay = relay
         self._held = session.cleanup.enter_context(contextlib.ExitStack())
+        self._visit = session.cleanup.enter_context(contextlib.ExitStack())
 
     def handlers(self) -> Handlers:
         return {
@@ -61,12 +62,10 @@ class BrowseService:
         return _listing(folder, found.items(), matched)
 
     def _bring_back_code(self, code: JobCode, paths: Sequence[str]) -> None:
-        """A job that has ended keeps only its outputs, but a source file that is asked for by name is still found."""
-        for pattern in paths:
-            found = any(os.path.exists(f"{code.folder}/{path}") for path in _expand(code.folder, pattern))
-            if not found and code.has_away(pattern):
-                self._session.cleanup.enter_context(code.visit())
-                return
+        """A job that has ended keeps only its outputs, but source files that are asked for by name are still found."""
+        if any(map(code.has_away, filter(None, paths))):
+            self._visit.close()  # one at a time, or a pull of a sweep would leave a copy in each trial's folder
+            self._visit.enter_context(code.visit())
 
     def _fingerprints(self, workdir: str, job: str | None, paths: Sequence[str]) -> sync.Fingerprints:
         folder = self._workspace(workdir).folder_of(job)

@@ -16,6 +16,7 @@ The folder's record says how far that has got:
 from __future__ import annotations
 
 import contextlib
+import errno
 import fnmatch
 import os
 import stat
@@ -41,6 +42,15 @@ def enter(workspace: Workspace, spec: Spec, node: str) -> None:
     """Put the code in the folder of a job that is about to run on this node."""
     if spec["isolate"]:
         JobCode(workspace, spec["folder"]).enter(user_of(spec, node))
+
+
+def return_to(workspace: Workspace, spec: Spec, node: str) -> None:
+    """As `enter`, for a node that comes back. A power cut may have torn the code, which is not synced."""
+    if spec["isolate"]:
+        code = JobCode(workspace, spec["folder"])
+        with _unless_the_disk_is_full():  # on_end must run even then
+            code.enter(user_of(spec, node))
+            code.mend()
 
 
 def leave(workspace: Workspace, spec: Spec, node: str) -> None:
@@ -95,12 +105,27 @@ class JobCode:
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[None]:
+        """On a full disk the visitor finds only the outputs, which it may have come to fetch or to delete."""
         user = f"visitor-{os.urandom(4).hex()}"
         try:
-            self.enter(user)
+            with _unless_the_disk_is_full():
+                try:
+                    self.enter(user)
+                except OSError:
+                    self.leave(user)  # some of the code may be there, and one file only in part
+                    raise
             yield
         finally:
-            self.leave(user)
+            with _unless_the_disk_is_full():
+                self.leave(user)
+
+    def mend(self) -> None:
+        with self.lock():
+            if record := self._read():
+                base = self._workspace.frozen.base(record["base"])
+                if torn := self._workspace.torn(self._name, base.files):
+                    signatures = self.copy_in(base, torn, self.folder)["signatures"]
+                    self.write({**record, "signatures": {**record.get("signatures", {}), **signatures}})
 
     def has_away(self, pattern: str) -> bool:
         """Whether a path or glob names code that is not in the folder just now."""
@@ -156,6 +181,15 @@ class JobCode:
         is_untouched = (stat.S_IMODE(status.st_mode), status.st_mtime_ns) == (file.mode, file.mtime)
         is_same = scan.found[path] is TORN or scan.found[path].same_bytes(base.pushed[path])
         return is_untouched and is_same and base.is_as_pushed(path)
+
+
+@contextlib.contextmanager
+def _unless_the_disk_is_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def folder_of_holder(holder: str) -> str | None:

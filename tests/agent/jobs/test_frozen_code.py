@@ -1,5 +1,6 @@
 """Code is frozen once, and is in a job's folder only while the job runs."""
 
+import errno
 import os
 
 import pytest
@@ -144,6 +145,30 @@ def test_code_that_a_power_cut_tore_is_mended_or_refused_but_never_run(node, mon
         node.start(lost)
 
 
+def test_a_node_that_comes_back_mends_what_the_power_cut_tore_and_keeps_the_jobs_edit(node, monkeypatch):
+    job = node.submit("job")
+    torn = node.folder(job) / "train.py"
+    before = torn.stat()
+    torn.write_bytes(b"")
+    os.utime(torn, ns=(before.st_atime_ns, before.st_mtime_ns))
+    put(node.folder(job), {"src/model.py": b"edited"})
+    monkeypatch.setattr(processes, "boot_id", lambda: "second")
+    job_code.return_to(node.workspace, job, "other")
+    assert contents(node.end(job)) == {**CODE, "src/model.py": b"edited"}
+
+
+def test_on_a_full_disk_a_visitor_still_finds_the_outputs(node, monkeypatch):
+    def full(self, base, paths, folder):
+        put(node.folder(job), {"train.py": b"o"})
+        raise OSError(errno.ENOSPC, "no space")
+
+    job = node.submit("job")
+    put(node.end(job), {"last.pt": b"weights"})
+    monkeypatch.setattr(Frozen, "copy_out", full)
+    with job_code.visit(node.workspace, "job"):
+        assert contents(node.folder(job)) == {"last.pt": b"weights"}
+
+
 def test_held_code_outlasts_pushes_and_clean_until_nobody_has_it(node):
     isolation.freeze(node.workspace, "sweep", node.snapshot, [])
     node.push({"train.py": b"new"})
@@ -182,6 +207,7 @@ def test_a_job_that_has_ended_lists_its_outputs_and_still_gives_its_code_by_name
     [folder] = [path for path in world.workspace("node0").glob(".spin/jobs/*") if path.is_dir()]
     assert sorted(os.listdir(folder)) == [".venv", "data", "made"]
     assert world.json("pull", "--job", "second")["nodes"][0]["fetched"] == ["made"]
+    assert world.json("pull", "--job", "second", "[cm]*", "--to", "both")["nodes"][0]["fetched"] == ["code", "made"]
     world.spin("pull", "--job", "second", "code")
     assert [path.read_text() for path in world.project.glob("spin-out/**/code")] == ["old\n"]
     world.spin("clean", "--job", "first", "--job", "second")

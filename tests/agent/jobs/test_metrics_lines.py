@@ -6,7 +6,8 @@ import random
 import pytest
 
 from spin_agent.jobs.metrics import track as tracks
-from spin_agent.jobs.metrics.collector import Collector, Stream, untangled
+from spin_agent.jobs.metrics.collector import Collector, untangled
+from spin_agent.jobs.metrics.stream import Stream
 
 RESTART = object()
 
@@ -18,7 +19,7 @@ def collect(*lines, patterns=()):
         if line is RESTART:
             streams, attempt = {}, attempt + 1
             continue
-        number, text = line if isinstance(line, tuple) else (0, line)
+        number, text = line if isinstance(line, tuple) else (-1, line)
         collector.feed(streams.setdefault(number, Stream(number, attempt)), f"{text}\n".encode(), second)
     found = {name: untangled(track.points()) for name, (_, track) in collector.series().items()}
     return {
@@ -88,7 +89,14 @@ TRAINERS = {
     ),
     "Stable-Baselines3": ("|    ep_rew_mean     | 3.02e+03 |", None, {"ep_rew_mean": 3020}),
     "MNIST example": ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 1.5", None, {"loss": 1.5, "epoch": 1}),
-    "MNIST example's test": ("Test set: Average loss: 0.05", None, {"test_average_loss": 0.05}),
+    "MNIST example's test": (
+        "Test set: Average loss: 0.05, Accuracy: 9843/10000 (98%)",
+        None, {"test_average_loss": 0.05, "test_accuracy": 0.9843},
+    ),
+    "CIFAR tutorial": ("Accuracy of the network on the 10000 test images: 54 %", None, {"test_accuracy": 54}),
+    "litgpt": ("iter 2 | loss train: 2.0, val: n/a | iter time: 100 ms", 2, {"loss_train": 2, "iter_time": 0.1}),
+    "times in parts": ("step=1 t: 2 min 10 s b=1h 5min c=1m30s d=1m 30s", 1, {"t": 130, "b": 3900, "c": 90, "d": 90}),
+    "a step that is a time": ("Step: 52ms | Loss: 1.9", None, {"step_time": 0.052, "loss": 1.9}),
     "ImageNet example": (
         "Epoch: [3][ 50/500]\tTime  0.3 ( 0.4)\tLoss 2.1e+00 (2.3e+00)\tAcc@1  70.31 ( 69.00)",
         None, {"time": 0.3, "loss": 2.1, "acc@1": 70.31, "epoch": 3},
@@ -135,7 +143,7 @@ NOT_NUMBERS = [
     "Epoch 1: val_accuracy improved from -inf to 0.99, saving model to ckpt/epoch=3-val_loss=0.3.ckpt",
     "step 100: saved 3 files in 2 folders",
     "Downloading:  45%|████▌     | 45/100 [00:01<00:01, 30.0MB/s]",
-    "loss=3,5 eta: 0:01:02 took=1m30s size=7B",
+    "loss=3,5 eta: 0:01:02 took=2m size=7B",
 ]
 # fmt: on
 
@@ -169,16 +177,64 @@ def test_times_are_in_seconds_whatever_their_unit():
     assert values("step=1 dt=900ms", "step=2 dt=1.2s", "step=3 dt: 800 ms") == {"dt": [0.9, 1.2, 0.8]}
 
 
-@pytest.mark.parametrize("form", ["[{}] step={} loss={}", "{}: step {}, loss {}", "mode={} step={} loss={}"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "[{}] step={} loss={}",
+        "{}: step {}, loss {}",
+        "mode={} step={} loss={}",
+        "step {1} loss={2} [{0}]",
+        '[app] {{"step":{1},"loss":{2},"type":"{0}"}}',
+    ],
+)
 def test_phases_are_series_of_their_own(form):
     lines = [form.format(*one) for one in (("train", 1, 3), ("eval", 1, 8), ("train", 2, 2), ("eval", 2, 7))]
     assert values(*lines) == {"train_loss": [3, 2], "eval_loss": [8, 7]}
     assert values(*lines[::2]) == {"loss": [3, 2]}
 
 
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "Resuming from best checkpoint with val_loss=0.5",
+        "target val_loss=0.01",
+        "new best! previous val_loss=0.9",
+        "Best epoch: 1, val_loss: 0.5",
+    ],
+)
+def test_a_remark_about_a_loss_is_no_point_of_it(remark):
+    assert values("step 10 val_loss=0.7", remark)["val_loss"] == [0.7]
+
+
+def test_a_final_value_follows_the_last_steps_and_does_not_replace_it():
+    assert collect("iter 20: val loss 1.9", "Final evaluation | val loss: 1.7") == {"val_loss": [(20, 1.9), (20, 1.7)]}
+
+
+def test_a_bare_line_after_an_evaluation_is_its_summary_unless_training_prints_it():
+    epoch = ["Epoch: [0] [10/2502] loss: 6.9 (6.95)", "Test: [0/66] loss: 5.0", "* Acc@1 1.1 loss 5.5"]
+    found = values(*epoch, *epoch)
+    assert (found["loss"], found["test_loss"]) == ([6.9, 6.9], [5, 5.5, 5, 5.5])
+    assert values("loss=3", "[eval] loss=8", "loss=2") == {"loss": [3, 2], "eval_loss": [8]}
+
+
+def test_data_sets_are_series_of_their_own():
+    found = values("step 10 eval on wikitext: loss 3.0", "step 10 eval on c4: loss 4.0")
+    assert found == {"eval_wikitext_loss": [3], "eval_c4_loss": [4]}
+
+
+def test_a_rank_that_is_no_process_splits_nothing():
+    assert values(*(f"step={rank} loss=1 rank={rank}" for rank in (8, 16, 32, 153.2)))["loss"] == [1] * 4
+
+
+def test_a_table_goes_on_after_other_text_but_a_matrix_is_not_its_row():
+    rows = ["epoch  loss  acc", "1  0.5  0.9", "saving", "2  0.4  0.95", "confusion matrix", "50  3  2", "1  40  0"]
+    assert values(*rows)["loss"] == [0.5, 0.4]
+
+
 def test_other_labels_name_a_series_only_if_they_tell_two_apart():
     assert values("[gen] loss=1", "[disc] loss=9", "[gen] loss=2") == {"gen_loss": [1, 2], "disc_loss": [9]}
     assert values("[main] trainer loss=1", "[main] trainer loss=2") == {"loss": [1, 2]}
+    assert values("[titan] step: 1 loss: 8", "[titan] validate step: 1 loss: 9") == {"loss": [8], "validate_loss": [9]}
 
 
 @pytest.mark.parametrize("form", ["[rank{}]: {}", "rank={} {}", "[Rank {}] {}", "[default{}]:{}", "{1} rank={0}", None])

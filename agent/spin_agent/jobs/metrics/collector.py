@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import array
 import collections
-import functools
 import math
-import re
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
-from spin_agent.jobs.metrics import names, numbers, tables
-from spin_agent.jobs.metrics.layout import Field, Layout, layout_of
-from spin_agent.jobs.metrics.numbers import MARK
+from spin_agent.jobs.metrics import names, numbers
+from spin_agent.jobs.metrics.layout import Layout
+from spin_agent.jobs.metrics.stream import Stream, value_of
 from spin_agent.jobs.metrics.track import WIDTH, Track
 from spin_agent.shared.metrics import STEP_NAMES, compile_pattern, headline_first
 
 MOST_NAMES = 200  # for each rank; twice as many if they are losses and the like, which may come only at the end
-_LONGEST_LINE = 1 << 14
 _MOST_LABELS = 64  # ranks that one stream can speak for
 _NAN = math.nan
-_RANK_PREFIX = r"^(?:\[rank\d+\]: ?)?"
-_INDENTED = re.compile(rf"{_RANK_PREFIX}(?:\s|Parameter Group)(?<!\]: )")
-_OPENS_A_BLOCK = re.compile(r"[({]\s*$")
 
 
 class Key(NamedTuple):
@@ -29,33 +23,6 @@ class Key(NamedTuple):
     rank: int  # as the line itself says; -1 if it does not
     tag: str
     name: str
-
-
-class Stream:
-    """What the earlier lines of one attempt's stream mean for the next."""
-
-    def __init__(self, number: int, attempt: int) -> None:
-        self.number, self.attempt = number, attempt
-        self.step = self.epoch = _NAN
-        self.header: Sequence[str] = ()  # of the latest table
-        self.block = ""  # in a "traceback", or in the "settings" that a printed object lists
-
-
-@functools.lru_cache(maxsize=512)
-def _judge(shape: str, header: tuple[str, ...], block: str) -> tuple[Layout, tuple[str, ...], str]:
-    """A line's layout, and the header and the block that hold after it."""
-    layout = Layout()
-    if new_header := tables.header_of(shape):
-        return layout, new_header, ""
-    if not (block and _INDENTED.match(shape)):
-        block = ""
-    if block != "traceback" and MARK in shape:
-        layout = tables.row_of(shape, header) or layout_of(shape)
-    if block and not (layout.step or layout.epoch):
-        layout = layout._replace(fields=tuple(field for field in layout.fields if names.is_quality(field.name)))
-    if "Traceback (most recent call last)" in shape:
-        return layout, header, "traceback"
-    return layout, header, block or ("settings" if _OPENS_A_BLOCK.search(shape) else "")
 
 
 class Collector:
@@ -72,42 +39,41 @@ class Collector:
     def feed(self, stream: Stream, data: bytes, seconds: float) -> None:
         """`data` is whole lines."""
         self.attempts = max(self.attempts, stream.attempt + 1)
-        header, block, split, join = tuple(stream.header), stream.block, numbers.split, MARK.join
-        for line in numbers.lines(data):
-            if not line or len(line) > _LONGEST_LINE:
-                continue
+        for line, parts, layout in stream.lines(data, wants_all=bool(self._patterns)):
             self.line += 1
-            parts = split(line)
-            layout, header, block = _judge(join(parts[::2]), header, block)
-            if layout.fields or layout.step or layout.epoch or self._patterns:
-                self._take(stream, line, parts, layout, seconds)
-        stream.header, stream.block = header, block
+            self._take(stream, line, parts, layout, seconds)
 
     def _take(self, stream: Stream, line: str, parts: list[str], layout: Layout, seconds: float) -> None:
-        fields, step_field, epoch_field, label, is_bar = layout
         step = _NAN
-        if step_field and math.isfinite(found := _value(parts, step_field)):
+        if layout.step and math.isfinite(found := value_of(parts, layout.step)):
             step = stream.step = found
-        if epoch_field and math.isfinite(found := _value(parts, epoch_field)):
+        if layout.epoch and math.isfinite(found := value_of(parts, layout.epoch)):
             stream.epoch = found
-        rank = -1 if label is None else label if isinstance(label, int) else _whole(_value(parts, label))
-        readings = [
-            (tag, name, float(parts[place].replace(",", "")) * multiplier / divisor)
-            for name, tag, place, multiplier, divisor in fields
-        ]
+        readings = [(field.tag, field.name, value_of(parts, field)) for field in layout.fields]
         if self._patterns:
             step, readings = self._with_patterns(line, step, readings)
         if not readings:
             return
-        if epoch_field:
+        first_tag, rank = readings[0][0], -1 if layout.rank is None else stream.rank_in(parts, layout)
+        if layout.epoch:
             readings.append(("", "epoch", stream.epoch))
-        is_counted, tracks, number = step == step or epoch_field is not None, self.tracks, stream.number
+        is_counted, number = step == step or layout.epoch is not None, stream.number
+        is_plain = not (layout.is_bar or stream.evaluation)
         for tag, name, value in readings:
-            track = tracks.get((number, rank, tag, name))  # type: ignore[call-overload]  # quicker than a Key
-            if track is None or track.attempt != stream.attempt or track.counted != is_counted or is_bar:
-                self._add_with_care(Key(number, rank, tag, name), stream, step, seconds, value, is_counted, is_bar)
+            track = self.tracks.get((number, rank, tag, name))  # type: ignore[call-overload]  # quicker than a Key
+            if is_plain and track is not None and track.attempt == stream.attempt and track.counted == is_counted:
+                track.add(step, seconds, value, stream.epoch, layout.form)
             else:
-                track.add(step, seconds, value, stream.epoch)
+                key = Key(number, rank, tag, name)
+                key = key if is_counted else self._as_summary(key, stream, layout)
+                self._add_with_care(key, stream, layout, step, seconds, value)
+        stream.evaluation = first_tag if first_tag and not names.EVALUATION.isdisjoint(first_tag.split()) else ""
+
+    def _as_summary(self, key: Key, stream: Stream, layout: Layout) -> Key:
+        """A bare `* Acc@1 9.5` that follows an evaluation's lines sums them up, unless training prints that line."""
+        summed, training = key._replace(tag=stream.evaluation), self.tracks.get(key)
+        is_summary = not key.tag and summed in self.tracks and training is not None and training.form != layout.form
+        return summed if is_summary else key
 
     def _with_patterns(
         self, line: str, step: float, readings: list[tuple[str, str, float]]
@@ -126,10 +92,10 @@ class Collector:
         return step, readings
 
     def _add_with_care(
-        self, key: Key, stream: Stream, step: float, seconds: float, value: float, is_counted: bool, is_bar: bool
+        self, key: Key, stream: Stream, layout: Layout, step: float, seconds: float, value: float
     ) -> None:
-        track = self.tracks.get(key)
-        if track is None and (track := self._new_track(key, stream, seconds)) is None:
+        track, is_counted = self.tracks.get(key), not math.isnan(step) or layout.epoch is not None
+        if track is None and (track := self._new_track(key, stream, layout, seconds)) is None:
             return
         if is_counted and not track.counted:
             if self._may_be_a_setting(key, track, 3):  # `lr=0.1` in a header is no point of `step=1 lr=0.01`
@@ -143,21 +109,22 @@ class Collector:
         if track.attempt != stream.attempt and is_counted:
             track.attempt = stream.attempt
             track.go_back_to(step, stream.epoch)
-        if not (is_bar and track.recent and repr(value) == repr(track.last)):
-            track.add(step, seconds, value, stream.epoch)
+        if not (layout.is_bar and track.recent and repr(value) == repr(track.last)):
+            track.add(step, seconds, value, stream.epoch, layout.form)
 
-    def _new_track(self, key: Key, stream: Stream, seconds: float) -> Track | None:
+    def _new_track(self, key: Key, stream: Stream, layout: Layout, seconds: float) -> Track | None:
         is_given, source = key.name in self._given, (key.stream, key.rank)
         if source not in self._counts and sum(one[0] == key.stream for one in self._counts) >= _MOST_LABELS:
             return None
         if self._counts[source] >= MOST_NAMES * (1 + names.is_quality(key.name)) and not is_given:
             return None
         self._counts[source] += 1
-        track = self.tracks[key] = Track(self._folder, (seconds, self.line), stream.attempt, is_given)
+        is_measured = is_given or bool(layout.table)
+        track = self.tracks[key] = Track(self._folder, (seconds, self.line), stream.attempt, is_measured)
         return track
 
     def _may_be_a_setting(self, key: Key, track: Track, repeats: int) -> bool:
-        is_measured = track.counted or track.given or names.is_quality(key.name)
+        is_measured = track.counted or track.is_measured or names.is_quality(key.name)
         return not is_measured and len(track) <= repeats * self.attempts
 
     def series(self) -> dict[str, tuple[Key, Track]]:
@@ -165,13 +132,14 @@ class Collector:
         rivals: dict[tuple[str, str], list[tuple[Key, Track]]] = collections.defaultdict(list)
         for key, track in self._measurements():
             rivals[key.tag, key.name].append((key, track))
-        tags = collections.Counter(name for _, name in rivals)
+        tags = collections.defaultdict(list)
+        for tag, name in rivals:
+            tags[name].append(tag.split())
         series: dict[str, tuple[Key, Track]] = {}
         for (tag, name), found in sorted(rivals.items(), key=lambda item: bool(item[0][0])):
             most = max(len(track) for _, track in found)
             chosen = min((one for one in found if 2 * len(one[1]) >= most), key=lambda one: one[0])
-            if tag and (tags[name] > 1 or tag.partition("_")[0] in names.EVALUATION):
-                name = f"{tag}_{name}"
+            name = "_".join([*_telling(tag.split(), tags[name]), name])
             series[name if name not in series else f"{name}_2"] = chosen
         return {name: series[name] for name in headline_first(sorted(series, key=lambda name: series[name][1].at))}
 
@@ -213,9 +181,7 @@ def untangled(points: array.array[float]) -> array.array[float]:
     return kept
 
 
-def _value(parts: list[str], field: Field) -> float:
-    return float(parts[field.place].replace(",", "")) * field.multiplier / field.divisor
-
-
-def _whole(value: float) -> int:
-    return int(value) if value.is_integer() else -1
+def _telling(words: list[str], rivals: Collection[list[str]]) -> list[str]:
+    """The words of a tag that go into the name: those that tell it from its rivals, and the likes of eval and best."""
+    always = names.EVALUATION | names.REMARKS
+    return [word for word in words if word in always or not all(word in other for other in rivals)]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import NamedTuple
+from typing import Iterator, Literal, NamedTuple
 
 from spin_agent.jobs.metrics import names, numbers
 from spin_agent.jobs.metrics.names import Name
@@ -34,22 +34,28 @@ _CALL = re.compile(r"(?<![\w.])(?![Tt]ensor\(|[Aa]rray\()[A-Za-z_][\w.]*\((?=.{0
 _ARGUMENT = re.compile(r"""([\w/]+)['"]?[=:] ?\S{0,12}?\0""")
 _RANK = re.compile(r"(?i)\b(?:rank[_-]?|(?<=\[)(?:default|gpu))(\d+)\b(?!\s*[=:]\s*\0(?!\S*:))")
 _PHASE = "|".join(sorted(names.PHASES, key=len, reverse=True))
-_SAID_PHASE = re.compile(rf"""(?i)\b(?:phase|split|mode|stage|set|subset)['"]?\s*[=:]\s*['"]?({_PHASE})\b""")
-_LABEL = re.compile(
-    rf"""(?i)(?<![^\s|(\[{{:'"*])(?P<phase>{_PHASE})(?![^\s|)\]:,'"])
-    |\[(?P<tag>[a-z][a-z_]*\d*)\]|['"](?P<key>[a-z]\w*)['"]:\ *\{{|(?P<close>\}})""",
+_SAID_PHASE = re.compile(
+    rf"""(?i)(?:\b(?:phase|split|mode|stage|set|subset):\s*|(?<!name)(?<!run)['"]?(?:=|['"]:\ ?(?=['"]))['"]?)
+    ({_PHASE})(?![^\s,;|)}}'"])""",
     re.VERBOSE,
 )
-_WHEN = re.compile(r"(?<=\w) (?:at|after) (?:[a-z]+ \0|\0 (?:steps|iterations|epochs)) ?[:=] ?$")
+_BRACKETED_PHASE = re.compile(rf"(?i)[\[(]({_PHASE})[\])]")
+_SAID_SUBJECT = re.compile(r"""(?i)\b(?:dataset|task)['"]?\s*[=:]\s*['"]?([a-z][\w-]{0,31})""")
+_LABEL = re.compile(
+    rf"""(?i)(?<![^\s|(\[{{:'"*])(?P<word>{_PHASE}|{"|".join(names.REMARKS)})(?![^\s|)\]:,!'"])(?!:\ (?:n/a|none))
+    |\[(?P<tag>[a-z][a-z_]*\d*)\]|\ on\ (?P<subject>[a-z][\w-]*):|['"](?P<key>[a-z]\w*)['"]:\ *\{{|\}}""",
+    re.VERBOSE,
+)
 _FIELD_END = re.compile(r"\s*(?:$|[,;|(\[)\]\u2502]|- )")
 
 
 class Field(NamedTuple):
     name: str
-    tag: str  # tells it from other numbers of that name: train, eval, a word in brackets
+    tag: str  # tells it from other numbers of that name: words such as train, eval, or one in brackets
     place: int  # among the parts that `numbers.split` gives
     multiplier: float = 1
     divisor: float = 1
+    more: tuple[tuple[int, float], ...] = ()  # places to add, each with its multiplier. Place 0 stands for 1
 
 
 class Layout(NamedTuple):
@@ -58,6 +64,9 @@ class Layout(NamedTuple):
     epoch: Field | None = None
     rank: Field | int | None = None
     is_bar: bool = False  # it is drawn again and again, with values that may not be new
+    is_rank_sure: bool = True  # a `rank=8` behind the loss may be LoRA's
+    table: Literal["", "row", "cell"] = ""  # a row under a header, or a name and its value
+    form: int = 0  # equal for lines that one statement has printed
 
 
 class _Pair(NamedTuple):
@@ -83,7 +92,8 @@ def layout_of(shape: str) -> Layout:
     if rank is None and (named := _RANK.search(text)):
         rank = int(named[1][:9])
     measured = tuple(field for field in fields if field not in (step, epoch) and field.name not in names.RANKS)
-    return Layout(measured, step, epoch, rank, bool(bar))
+    is_rank_sure = not (isinstance(rank, Field) and measured and measured[0].place < rank.place)
+    return Layout(measured, step, epoch, rank, bool(bar), is_rank_sure)
 
 
 def place_of(shape: str, at: int) -> int:
@@ -112,21 +122,27 @@ def _without_calls(text: str) -> str:
 
 def _pairs(text: str) -> list[_Pair]:
     pairs: list[_Pair] = []
-    start = 0  # of the text that no pair has taken
+    start = passed = 0  # of the text that no pair has taken, and of that after the last number and its unit
     for number in re.finditer(MARK, text):
         at = number.start()
-        if at < start or (ending := numbers.ending(text, at + 1)) is None:
+        if at < passed or (ending := numbers.ending(text, at + 1)) is None:
             continue
-        name = names.name_before(text[start:at], bool(pairs))
-        if when := _WHEN.search(text, max(at - 30, 0), at):  # loss at step 100: 0.5
-            name = names.name_before(f"{text[: when.start()]}: ", False)
-            name = name and name._replace(start=at - start)
+        name, passed = names.name_before(text[start:at], bool(pairs)), ending.stop
+        if ":" in text[at - 3 : at] and (sentence := names.name_of_sentence(text[:at])):
+            name = sentence._replace(start=at - start)
         if name is None and ending.unit.endswith(("/s", "/sec")) and ending.unit[0] != "/":  # 1200 tok/s
             name = Name(normalise(ending.unit), at - start, "=", is_doubtful=True)
         if name is None or (name.is_list and name.text not in names.COUNTERS and text[ending.stop :][:1] != "]"):
             continue
         if name.text in names.PHASES and name.sign != "=" and not _is_a_value(text, at, ending):
             continue  # a label, as in `Train: 3 [50/100]`
+        if name.text in names.COUNTERS and ending.is_time:  # Step: 52ms
+            name = name._replace(text=f"{name.text}_time")
+        if ending.total and names.is_quality(name.text):  # 45/50 is an accuracy of 0.9, where a count would be 45
+            total = ending.total.replace(",", "")
+            if not (total.isdigit() and float(total)):
+                continue
+            ending = ending._replace(divisor=float(total))
         pairs.append(_Pair(name, start + name.start, at, ending))
         start = ending.stop
     return pairs
@@ -151,39 +167,55 @@ def _credible(pairs: list[_Pair], text: str) -> list[_Pair]:
 
 
 def _fields(pairs: list[_Pair], text: str, shape: str) -> list[Field]:
-    said = _SAID_PHASE.search(text)
-    phase = carried = ""
-    tags: list[str] = []
-    keys: list[str] = []  # of the dicts that are open
     fields: list[Field] = []
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
-    stop = 0
-    for pair in pairs:
-        name = pair.name.text
-        for label in _LABEL.finditer(text, stop, pair.start):
-            word = label[0].strip("[]'\": {").lower()
-            if word in names.PHASES:
-                phase = word
-            elif label["close"]:
-                phase, keys = "", keys[:-1]
-            elif label["key"]:
-                keys.append(word)
-            elif word not in names.LEVELS and not _RANK.search(label[0]):
-                tags.append(word)
-        stop = pair.ending.stop
-        if name in names.COUNTERS:
-            phase = pair.name.phase or phase
-        else:
-            carried = pair.name.phase or carried  # in `val loss 2 acc 0.9`, the accuracy is val's too
-        own = said[1].lower() if said else phase or (carried if names.is_quality(name) else "")
-        if pair.name.extra and any(other.name.text.endswith(f"_{name}") for other in pairs):
-            name = f"{pair.name.extra}_{name}"
-        extra = pair.name.extra if name == pair.name.text else ""
-        tag = "_".join(filter(None, ["" if names.has_phase(name) else own, *tags, *keys, extra]))
-        if pair.ending.unit == "s/it" and "time" not in name:  # tqdm turns it/s over when it is slow
+    for pair, words in zip(pairs, _labels(pairs, text)):
+        name, extra, ending = pair.name.text, pair.name.extra, pair.ending
+        if extra and any(other.name.text.endswith(f"_{name}") for other in pairs):  # gen loss=1 disc loss=2
+            name, extra = f"{extra}_{name}", ""
+        said = re.split("[_/.]", name)
+        words = [word for word in words if word not in said and not (word in names.PHASES and names.has_phase(name))]
+        tag = " ".join(dict.fromkeys(filter(None, [*words, extra])))
+        if ending.unit == "s/it" and "time" not in name:  # tqdm turns it/s over when it is slow
             name += "_s/it"
         seen[name, tag] += 1
         if name not in names.COUNTERS and seen[name, tag] > 1:
             name += f"_{seen[name, tag]}"
-        fields.append(Field(name, tag, place_of(shape, pair.at), pair.ending.multiplier, pair.ending.divisor))
+        more = [(place_of(shape, at), scale) for at, scale in ending.parts] + [(0, ending.seconds)] * bool(
+            ending.seconds
+        )
+        fields.append(Field(name, tag, place_of(shape, pair.at), ending.multiplier, ending.divisor, tuple(more)))
     return fields
+
+
+def _labels(pairs: list[_Pair], text: str) -> Iterator[list[str]]:
+    """For each pair, the words in the line that say whose number it is."""
+    said, bracketed, subject = (one.search(text) for one in (_SAID_PHASE, _BRACKETED_PHASE, _SAID_SUBJECT))
+    phase = bracketed[1].lower() if bracketed and len(_BRACKETED_PHASE.findall(text)) == 1 else ""
+    carried = remark = ""  # these hold only for losses and the like: in `val loss 2 acc 0.9 lr 1`, not for lr
+    tags = [normalise(subject[1])] if subject else []
+    keys: list[str] = []  # of the dicts that are open
+    stop = 0
+    for pair in pairs:
+        for label in _LABEL.finditer(text, stop, pair.start):
+            word = normalise(next(filter(None, label.groups()), ""))
+            if word in names.PHASES:
+                phase = word
+            elif word in names.REMARKS:
+                remark = word
+            elif not word:
+                phase, remark, keys = "", "", keys[:-1]
+            elif label["key"]:
+                keys.append(word)
+            elif word not in names.LEVELS and not _RANK.search(label[0]):
+                tags.append(word)
+        name, stop = pair.name, pair.ending.stop
+        if name.text in names.COUNTERS:
+            phase = name.phase or phase
+        else:
+            carried = name.phase or carried
+        if name.text in ("best_epoch", "best_step"):
+            remark = "best"
+        own = said[1].lower() if said else phase
+        is_quality = names.is_quality(name.text)
+        yield [remark * is_quality, own or carried * is_quality, *name.label.split(), *tags, *keys]

@@ -12,19 +12,22 @@ TRAINING = {"train", "training", "train_inner", "trn"}
 EVALUATION = {"val", "valid", "validation", "validating", "validate", "eval", "evaluation", "evaluating", "dev"}
 EVALUATION |= {"test", "testing"}
 PHASES = TRAINING | EVALUATION
+# A line that has one of these before a loss tells of another model's, or of another time's.
+REMARKS = {"best", "lowest", "highest", "target", "goal", "previous", "prev", "baseline", "resuming", "resumed"}
+REMARKS |= {"restoring", "restored"}
 LEVELS = {"debug", "info", "notice", "warn", "warning", "error", "critical", "root", "stdout", "stderr"}
 RANKS = ("rank", "global_rank", "local_rank")
 COUNTERS = {*STEP_NAMES, *RANKS, "epoch"}
 
 _QUALITIES = (
-    r"loss(?:es)?|acc(?:uracy)?|ppl|perplexity|nll|bp[bc]|score|reward|bleu|rougel?|f1|au(?:ro)?c|m?iou|map|r?mse|mae"
+    r"loss(?:es)?|acc(?:uracy)?|ppl|perplexity|nll|bp[bc]|score|rew(?:ard)?|bleu|rougel?|f1|au(?:ro)?c|m?iou|map|r?mse|mae"
     r"|[wc]er|psnr|ssim|fid|dice|precision|recall|objective|top_?[15]|(?<=.)err(?:or)?"
 )
 _QUALITY = re.compile(rf"(?:^|[_/.])(?:{_QUALITIES})\d{{0,2}}(?:$|[_/.@])")
 _HINT = re.compile(rf"(?<![a-z])(?:{_QUALITIES}|top-|step|iter|itr|epoch|updates)")
 _SETTING = re.compile(r"scale|weight|coef|interval|steps|every|factor|threshold|type")
 _NOT_METRICS = {"pid", "port", "line", "lineno", "errno", "exitcode", "v_num", "timestamp", "cuda", "localhost"}
-_QUALIFIERS = PHASES | {"best", "avg", "average", "mean", "max", "min", "total", "running", "smoothed", "ema", "last"}
+_QUALIFIERS = PHASES | REMARKS | {"avg", "average", "mean", "max", "min", "total", "running", "smoothed", "ema", "last"}
 _QUALIFIERS |= {"warmup", "micro", "start", "next", "first", "inner", "outer"}
 _PROSE = {"a", "an", "and", "are", "as", "at", "be", "by", "for", "from", "got", "has", "have", "in", "is", "new"}
 _PROSE |= {"now", "on", "than", "that", "the", "then", "to", "using", "was", "will", "with", "complete", "completed"}
@@ -42,6 +45,11 @@ _PLAIN = re.compile(
 )
 
 
+_SENTENCE = re.compile(
+    r"(?<=\w) (?:(?P<when>at|after) (?:[a-z]+ \0|\0 (?:steps|iterations|epochs))|o[fn] (?P<what>[\w \0-]{1,60})) ?: ?$"
+)
+
+
 class Name(NamedTuple):
     text: str
     start: int  # of the words that make it. Those before may be labels
@@ -50,6 +58,7 @@ class Name(NamedTuple):
     is_list: bool = False
     phase: str = ""  # the `val` of `val loss` or of `Epoch(val)`
     extra: str = ""  # words before a loss that may be its name, as in `policy loss=1`, or only the logger's
+    label: str = ""  # what a sentence says that it is of
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,6 +88,17 @@ def name_before(lead: str, follows_a_value: bool) -> Name | None:
     if name is None or not name.text or name.text in _NOT_METRICS or name.text.endswith(".py"):
         return None
     return name._replace(is_list=bool(found["list"]))
+
+
+def name_of_sentence(text: str) -> Name | None:
+    """For `Loss at step 100: ` and `Accuracy on the 900 test images: `, whose name is not next to the number."""
+    found = _SENTENCE.search(text, max(len(text) - _LONGEST_LEAD, 0))
+    name = found and name_before(f"{text[: found.start()]}: ", False)
+    if not (found and name and (found["when"] or is_quality(name.text))):
+        return None
+    words = [word for word in normalise(found["what"] or "").split("_") if word not in _PROSE | {"of", "set"}]
+    phase = next((word for word in words if word in PHASES), "")
+    return name._replace(label=" ".join(filter(None, [phase, "_".join(word for word in words if word != phase)])))
 
 
 def _as_counter(name: str) -> str:

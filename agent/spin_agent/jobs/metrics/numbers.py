@@ -41,10 +41,14 @@ _ENDING = re.compile(
     rf"""(?:
         (?:\ (?!(?:s|h|min)\ +\0)(?!\S+?\ ?[=:]\ *\0))?(?P<unit>{_UNITS})(?:/(?P<per>[A-Za-z]+))?
         |(?P<multiple>[kKMGT])?(?:(?:\ (?!\S+?\ ?[=:]\ *\0)(?!\S+\ +\0))?(?P<rate>[A-Za-z]*/s(?:ec)?))?
-        |/\ *(?:[0-9,]*[0-9]|\0|\?)
+        |/\ *(?P<total>[0-9,]*[0-9]|\0|\?)
     )(?=$|[\s;|)\]}}'"(!\u2502\u00b1]|\+/?-|,(?!\0)|:(?![\0/])|\.(?![\w\0]))""",
     re.VERBOSE,
 )
+
+
+_HOURS_OR_MINUTES = re.compile(r" ?(h|hrs?|hours?|m|mins?|minutes?)(?![a-z])")
+_SMALLER_PART = re.compile(r" ?(\0|[0-9]+(?:\.[0-9]+)?) ?(m|mins?|minutes?|s|secs?|seconds?)(?![a-z/])")
 
 
 class Ending(NamedTuple):
@@ -54,6 +58,13 @@ class Ending(NamedTuple):
     multiplier: float
     divisor: float
     unit: str  # as printed, with what it is per; empty if there is none
+    total: str = ""  # the 400 of 10/400
+    parts: tuple[tuple[int, float], ...] = ()  # of a time like 1h 5min: where each later number is, and its seconds
+    seconds: float = 0  # the same for those whose digits are in the shape, as in 1m30s
+
+    @property
+    def is_time(self) -> bool:
+        return self.unit[-1:] not in ("", "B", "%") and self.unit in _SCALES
 
 
 def lines(data: bytes) -> list[str]:
@@ -70,12 +81,30 @@ def lines(data: bytes) -> list[str]:
 
 def ending(shape: str, start: int) -> Ending | None:
     """None if the number before `start` is part of something else, as in 1.2.3, 12ab, 12:30 or 3,5."""
+    if compound := _compound_time(shape, start):
+        return compound
     found = _ENDING.match(shape, start)
     if found is None:
         return None
     if found["unit"]:
         return Ending(found.end(), *_SCALES[found["unit"]], found[0].strip())
-    return Ending(found.end(), _MULTIPLES.get(found["multiple"], 1), 1, found["rate"] or "")
+    return Ending(found.end(), _MULTIPLES.get(found["multiple"], 1), 1, found["rate"] or "", found["total"] or "")
+
+
+def _compound_time(shape: str, start: int) -> Ending | None:
+    def scale(unit: str) -> float:
+        return {"h": 3600, "m": 60, "s": 1}[unit[0]]
+
+    if (first := _HOURS_OR_MINUTES.match(shape, start)) is None:
+        return None
+    stop, parts, seconds = first.end(), [], 0.0
+    while part := _SMALLER_PART.match(shape, stop):
+        if part[1] == MARK:
+            parts.append((part.start(1), scale(part[2])))
+        else:
+            seconds += float(part[1]) * scale(part[2])
+        stop = part.end()
+    return Ending(stop, scale(first[1]), 1, "s", "", tuple(parts), seconds) if stop > first.end() else None
 
 
 def value_of(text: str) -> float | None:
@@ -83,4 +112,4 @@ def value_of(text: str) -> float | None:
     parts = split(text.strip())
     if len(parts) != 3 or parts[0] or (after := ending(parts[2], 0)) is None:
         return None
-    return float(parts[1].replace(",", "")) * after.multiplier / after.divisor
+    return float(parts[1].replace(",", "")) * after.multiplier / after.divisor + after.seconds

@@ -19,7 +19,8 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.metrics import track
-from spin_agent.jobs.metrics.collector import Collector, Key, Stream, untangled
+from spin_agent.jobs.metrics.collector import Collector, Key, untangled
+from spin_agent.jobs.metrics.stream import Stream
 from spin_agent.jobs.output import log, streams
 from spin_agent.shared import manifest, records
 from spin_agent.shared.errors import AgentError

@@ -19,7 +19,7 @@ _SEPARATOR = re.compile(rf"[{_RULE}\t]|  ")
 _RULED_CELL = re.compile(rf"[^{_RULE}\s](?:[^{_RULE}]*[^{_RULE}\s])?")
 _SPACED_CELL = re.compile(r"\S+(?: [^\s\0]+)*")
 _BAR = re.compile(r": +\0%.*")  # a table may be the label of a progress bar
-_NAME_AND_VALUE = re.compile(rf"\s*[{_RULE}]\s*([^\W\d][\w ./@-]*?)\s*[{_RULE}]\s*\0\s*[{_RULE}]?\s*")
+_NAME_AND_VALUE = re.compile(rf"\s*[{_RULE}]\s*([^\W\d][\w./@-]*(?: [\w./@-]+)*)\s*[{_RULE}]\s*\0\s*(?:[{_RULE}]\s*)?")
 _COLUMN = re.compile(r"[^\W\d][\w ./@()%-]{0,39}")
 
 
@@ -35,14 +35,14 @@ def header_of(shape: str) -> tuple[str, ...] | None:
 def row_of(shape: str, header: Sequence[str]) -> Layout | None:
     if found := _NAME_AND_VALUE.fullmatch(shape):
         name = normalise(found[1])
-        return Layout(() if name in names.COUNTERS else (Field(name, "", 1),))
+        return Layout(() if name in names.COUNTERS else (Field(name, "", 1),), table="cell")
     cells = _cells(shape) if header else []
     if len(cells) != len(header) or not cells:
         return None
     fields, labels = {}, []
     for name, cell in zip(header, cells):
         ending = numbers.ending(cell[0], 1) if cell[0][0] == MARK else None
-        if ending and ending.stop == len(cell[0]):
+        if ending and not (ending.parts or ending.seconds) and ending.stop == len(cell[0]):
             fields[name] = Field(name, "", place_of(shape, cell.start()), ending.multiplier, ending.divisor)
         elif MARK not in cell[0] and re.match(r"\w", cell[0]) and cell[0] not in ("all", "No log"):
             labels.append(normalise(cell[0]))
@@ -51,7 +51,7 @@ def row_of(shape: str, header: Sequence[str]) -> Layout | None:
     step = next((fields.pop(name) for name in STEP_NAMES if name in fields), None)
     epoch, rank = fields.pop("epoch", None), fields.pop("rank", None)
     tagged = tuple(field._replace(tag="_".join(labels)) for field in fields.values())
-    return Layout(tagged, step, epoch, rank, bool(_BAR.search(shape)))
+    return Layout(tagged, step, epoch, rank, bool(_BAR.search(shape)), table="row")
 
 
 def _cells(shape: str) -> list[re.Match[str]]:

@@ -15,15 +15,16 @@ WIDTH = 4  # doubles in a point: step, seconds, value, epoch. A step or an epoch
 MOST_POINTS = 100_000
 _POINT_SIZE = 8 * WIDTH
 _KEPT_AT_HAND = 256
-_SAVED = ("at", "counted", "attempt", "stored", "edition", "stride", "skipped", "given")
+_SAVED = ("at", "counted", "attempt", "stored", "edition", "stride", "skipped", "is_measured", "form")
 
 
 class Track:
-    def __init__(self, folder: str, at: tuple[float, int], attempt: int, given: bool = False) -> None:
+    def __init__(self, folder: str, at: tuple[float, int], attempt: int, is_measured: bool = False) -> None:
         self._folder = folder
         self.at = list(at)  # when it first came: the time, and the line
         self.attempt = attempt  # the latest that has added to it
-        self.given = given  # it comes from one of the user's patterns
+        self.is_measured = is_measured  # it is surely no setting
+        self.form = 0  # of the line that its last point is from
         self.counted = False  # its lines have a step or an epoch
         self.edition = os.urandom(4).hex()  # names the file, and changes if any point but the last does
         self.stored = 0  # points in the file. Those in `recent` follow them
@@ -37,12 +38,13 @@ class Track:
     def last(self) -> float:
         return self.recent[-2]
 
-    def add(self, step: float, seconds: float, value: float, epoch: float) -> None:
-        """A step that comes again replaces its point: it is another rank's word, or a closer look."""
+    def add(self, step: float, seconds: float, value: float, epoch: float, form: int) -> None:
+        """The same line for the same step replaces its point: it is another rank's, or a bar that is drawn again."""
         recent = self.recent
-        if recent and step == recent[-4] and (epoch == recent[-1] or epoch != epoch):
+        if recent and step == recent[-4] and form == self.form and (epoch == recent[-1] or epoch != epoch):
             recent[-3], recent[-2] = seconds, value
             return
+        self.form = form
         if self.stride > 1:
             self.skipped = (self.skipped + 1) % self.stride
             if self.skipped and (value == value or recent[-2] != recent[-2]) and not self._has_just_diverged():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import glob
 import os
 from typing import Container, Sequence
 
@@ -25,6 +24,7 @@ from spin_agent.sync.lock import Held
 from spin_agent.sync.workspace import Workspace
 
 _NAMED_OUTPUTS = 8
+_PARTS = (".lock", ".tmp", "", ".json")  # of a job's folder. One of them is there from its first moment
 _STARTING = "a job that is starting"
 
 
@@ -92,7 +92,7 @@ def remove_unused_code(workspace: Workspace) -> int:
 
     def is_wanted(holder: str) -> bool:
         name = job_code.folder_of_holder(holder)
-        return name is None or bool(glob.glob(f"{glob.escape(workspace.job_folder(name))}*"))
+        return name is None or any(os.path.lexists(workspace.job_folder(name) + part) for part in _PARTS)
 
     if not workspace.frozen.exists():
         return 0

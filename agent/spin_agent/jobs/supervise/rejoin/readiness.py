@@ -23,6 +23,7 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Lack, NodeParams, Spec
 from spin_agent.shared.operations.outages import Supplies
 from spin_agent.shared.paths import agent_command
+from spin_agent.sync import job_code
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import processes
 from spin_agent.system.capture import last_lines
@@ -142,8 +143,12 @@ class Readiness:
         return True
 
     def _get_files(self) -> bool:
-        if os.path.isdir(self._cwd):
-            return True
+        if not os.path.isdir(self._cwd):
+            self._refill()
+        job_code.return_to(Workspace(self._workspace), self._spec, self._params["name"])
+        return True
+
+    def _refill(self) -> None:
         if not (self._spec["isolate"] and self._wants_to_serve):
             raise AgentError(f"the job's folder is missing: {self._cwd}")
         self._lack("files")
@@ -165,7 +170,6 @@ class Readiness:
         )
         if done.returncode:
             raise AgentError(f"its files could not be restored: {last_lines(done.stdout.decode(errors='replace'))}")
-        return True
 
     def _claim_gpus(self) -> bool:
         spec, params = self._spec, self._params
