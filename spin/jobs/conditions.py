@@ -9,12 +9,12 @@ import datetime
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from spin.config import fold_names
 from spin.reporter import human_size, human_time
 from spin_agent.shared import saves
 from spin_agent.shared.jobs import Report
-from spin_agent.shared.ranks.evidence import Kind
 
 _WAITING = {
     "nodes": "waiting for {nodes}",
@@ -69,7 +69,7 @@ class LastSave:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: Literal["hang", "mismatch", "slow"]
     ranks: list[int]  # empty if all wait and none is to blame, as when the network has stopped
     message: str
 
