@@ -104,7 +104,7 @@ def _quitting_on_q() -> Iterator[None]:
 @command("plot")
 @set_argument
 @click.argument("jobs", metavar="[JOB|SWEEP]...", nargs=-1, shell_complete=completers.jobs)
-@click.option("-k", "--key", "keys", metavar="KEY", multiple=True, help="Draw this key.  [default: the first nine]")
+@click.option("-k", "--key", "keys", metavar="KEY", multiple=True, help="Draw this key.  [default: up to nine]")
 @click.option("--x", type=click.Choice(["step", "time"]), default="step", show_default=True, help="The x axis.")
 @click.option("--log", is_flag=True, help="Use a logarithmic y axis.")
 @click.option("--to", type=click.Path(), metavar="FILE", help="A .png, .svg or .pdf.  [default: spin-out/plot.png]")

@@ -92,7 +92,13 @@ def _choose(jobs: Sequence[JobMetrics], keys: Sequence[str]) -> list[str]:
             advice = f"Did you mean {match!r}?" if match else f"There are {name_some(known, 20)}."
             raise UsageError(f"no job has logged {key!r}", advice)
         chosen.append(name)
-    return list(dict.fromkeys(chosen)) or ([key for key in known if key != "epoch"] or known)[:_MOST_PANELS]
+    return list(dict.fromkeys(chosen)) or _most_telling(jobs, [key for key in known if key != "epoch"] or known)
+
+
+def _most_telling(jobs: Sequence[JobMetrics], keys: list[str]) -> list[str]:
+    """If there are too many, a curve goes before a figure from a final summary."""
+    curves_first = sorted(keys, key=lambda key: all(len(job.series.get(key, [])) < 3 for job in jobs))
+    return [key for key in keys if key in curves_first[:_MOST_PANELS]]
 
 
 def _named(jobs: Sequence[JobMetrics]) -> list[int]:

@@ -12,6 +12,7 @@ from spin.jobs.sweeps.trials import Trial
 from spin.monitor.results import Results, TrialResult, _obvious, _options
 from spin.monitor.winners import folder_names
 from tests.cluster import wait_until
+from tests.formats.test_formats import SAMPLES, stored  # noqa: F401
 from tests.jobs.support import Gate, sh
 
 TRAIN = """
@@ -121,3 +122,8 @@ def test_folders_are_named_by_parameters_and_never_collide_or_lead_elsewhere():
     names = folder_names([Trial(index, {"p": value, "q": "1"}, "succeeded") for index, value in enumerate(values)])
     assert list(names.values())[:4] == ["p=1e-4,q=1", "p=.._.._x,q=1", "p=A,q=1,trial=2", "p=a,q=1,trial=3"]
     assert len(names[4].encode()) <= 200
+
+
+@pytest.mark.parametrize("stored", SAMPLES[:1], indirect=True, ids=["format-1"])
+def test_the_logs_of_the_first_format_are_read(stored):  # noqa: F811
+    assert stored.json("results", "plain")["trials"][0]["metrics"] == {"loss": 2.5}

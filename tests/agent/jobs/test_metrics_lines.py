@@ -139,6 +139,7 @@ NOT_NUMBERS = [
     '[rank0]: Traceback (most recent call last):\n[rank0]:     loss = 0.5',
     "  rank      : 0 (local_rank: 0)\n  exitcode  : 1 (pid: 123)",
     "loading shard f1881a5f of 100",
+    "spin: 8.4 s of this run's 11.3 s went on imports",
     "Using 8 workers on cuda:0 at localhost:29500",
     "Epoch 1: val_accuracy improved from -inf to 0.99, saving model to ckpt/epoch=3-val_loss=0.3.ckpt",
     "step 100: saved 3 files in 2 folders",
@@ -174,7 +175,7 @@ def test_tables_with_a_header():
 
 
 def test_times_are_in_seconds_whatever_their_unit():
-    assert values("step=1 dt=900ms", "step=2 dt=1.2s", "step=3 dt: 800 ms") == {"dt": [0.9, 1.2, 0.8]}
+    assert values("step=1 dt=900ms", "step=2 dt=1.2s", "step=3 dt: 88.44 ms") == {"dt": [0.9, 1.2, 0.08844]}
 
 
 @pytest.mark.parametrize(

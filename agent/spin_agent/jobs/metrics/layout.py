@@ -20,6 +20,7 @@ from spin_agent.shared.metrics import STEP_NAMES, normalise
 _NOISE = re.compile(
     r"""^(?:\[rank\d+\]:\ ?)?(?:
         \[?[WE]\d{4}\ \S*\ \S*\ ?\S*(?:torch/|\.[ch]pp:)|\[[WE]\d{4}\   # torch's own warnings
+        |spin:\                                                         # Spin's own remarks
         |\s*\([\w\0-]+\):\ \w+[\s(]                                    # print(model)
     )|\w(?:Error|Warning|Exception):\ |\ NCCL\ (?:INFO|WARN)\ """,
     re.VERBOSE,

@@ -74,7 +74,9 @@ class Stream:
 
 def value_of(parts: list[str], field: Field) -> float:
     _, _, place, multiplier, divisor, more = field
-    value = float(parts[place].replace(",", "")) * multiplier / divisor
+    value = float(parts[place].replace(",", "")) * multiplier
+    if divisor != 1:
+        value = float(f"{value / divisor:.15g}")  # 88.44ms is 0.08844, not 0.08843999999999999
     for place, multiplier in more:
         value += (float(parts[place].replace(",", "")) if place else 1) * multiplier
     return value
