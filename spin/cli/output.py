@@ -28,14 +28,19 @@ def print_line(text: str) -> None:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns, never wrapped or cut, so that they can be piped."""
     import click
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
-    # Each column is one cell of many lines, which rich lays out five times as fast as many cells.
-    columns = zip(header, *([plain(str(cell)).expandtabs() for cell in row] for row in rows), strict=True)
-    table = Table.grid(padding=(0, 2))
-    table.add_row(*(Text("\n".join(column), overflow="ignore") for column in columns))
-    lines = Console(width=sys.maxsize, force_terminal=False).render_lines(table, pad=False)
-    first, *rest = ("".join(segment.text for segment in line).rstrip() for line in lines)
+    table = [list(header), *([plain(str(cell)).expandtabs() for cell in row] for row in rows)]
+    widths = [max(map(_width, column)) + 2 for column in zip(*table, strict=True)]
+    first, *rest = (
+        "".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in table
+    )
     print(click.style(first, bold=True) if has_colour(sys.stdout) else first, *rest, sep="\n")
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
