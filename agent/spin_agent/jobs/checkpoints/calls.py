@@ -2,15 +2,21 @@
 
 Most requests can take minutes, so they run as *tasks*: the caller asks again every few seconds. It thus notices a dead
 node, and can give up. A task that nobody asks about is cancelled.
+
+A request for chunks is answered without frames, since copying them through frames would halve the speed:
+
+    reply = (size (4 bytes), chunk) for each that the member has, then a size of 0
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import socket
+import struct
 import threading
 import time
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, TypeVar
@@ -20,12 +26,14 @@ from spin_agent.shared import rpc
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame
 from spin_agent.shared.jobs import Contact
+from spin_agent.shared.manifest import CHUNK_SIZE
 
 UNREACHABLE, CANCELLED = "unreachable", "cancelled"
 _POLL = 1.0
 _ABANDONED = 30.0
 _STALL = 20.0  # seconds in which a connection carries nothing
 _FRESH = 3.0  # an older connection may lead to a node that has died since, which only dialling finds out quickly
+_SIZE = struct.Struct(">I")
 
 Check = Callable[[], object]  # called now and then during long work, which it ends by raising
 Reply = Dict[str, Any]
@@ -62,6 +70,7 @@ class Calls:
         self.contacts: Callable[[], Mapping[str, Contact]] = dict
         self.quick: dict[str, Callable[..., Any]] = {"task": self._serve_task}
         self.slow: dict[str, Callable[..., Reply | None]] = {}  # each also takes `check`
+        self.read_chunks: Callable[..., Iterable[bytes]] = lambda names, as_relay: ()
         self._told: dict[str, Contact] = {}  # a member that never coordinates knows only those that might
         self._idle: dict[str, list[tuple[float, rpc.Channel]]] = {}
         self._tasks: dict[str, _Task] = {}
@@ -82,10 +91,26 @@ class Calls:
             with self._connection(member) as channel:
                 return channel.call(op, **args).header
         except OSError:
-            self._told.pop(member, None)
-            raise AgentError(f"{member} does not answer {self.me}", code=UNREACHABLE) from None
+            raise self._unreachable(member) from None
         except AgentError as error:
             raise AgentError(f"{member}: {error.cause}", error.next_step, error.code) from None
+
+    def chunks(self, member: str, names: list[str], as_relay: bool) -> Iterator[memoryview]:
+        """Yield those that another member has. Each is overwritten by the next."""
+        buffer = memoryview(bytearray(CHUNK_SIZE))
+        try:
+            with self._connection(member) as channel:
+                channel.send(rpc.request(0, "chunks", {"names": names, "as_relay": as_relay}))
+                while size := _SIZE.unpack(_fill(channel.socket, buffer[: _SIZE.size]))[0]:
+                    if size > CHUNK_SIZE:
+                        raise ConnectionError
+                    yield _fill(channel.socket, buffer[:size])
+        except OSError:
+            raise self._unreachable(member) from None
+
+    def _unreachable(self, member: str) -> AgentError:
+        self._told.pop(member, None)
+        return AgentError(f"{member} does not answer {self.me}", code=UNREACHABLE)
 
     @contextlib.contextmanager
     def _connection(self, member: str) -> Iterator[rpc.Channel]:
@@ -140,13 +165,19 @@ class Calls:
             {member: result for member, result in ordered if isinstance(result, AgentError)},
         )
 
-    def serve(self, sock: socket.socket, first: Frame) -> None:
+    def serve(self, sock: socket.socket, request: Frame) -> None:
         with contextlib.closing(rpc.Channel(sock)) as channel, contextlib.suppress(OSError):
             sock.settimeout(_ABANDONED)
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # the heartbeats' limit is too short for a full link
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * _ABANDONED))
-            channel.send(rpc.answer(self.quick, first))
-            rpc.serve_in_order(channel, self.quick)
+            while True:
+                if request.header.get("op") == "chunks":
+                    for data in itertools.chain(self.read_chunks(**request.header["args"]), [b""]):
+                        _send(sock, _SIZE.pack(len(data)))
+                        _send(sock, data)
+                else:
+                    channel.send(rpc.answer(self.quick, request))
+                request = channel.receive()
 
     def _serve_task(self, task: str, name: str, arguments: Mapping[str, Any] | None) -> Reply:
         if task not in self._tasks:
@@ -165,6 +196,22 @@ class Calls:
         if found.error:
             raise found.error
         return {"result": found.result}
+
+
+def _send(sock: socket.socket, data: bytes) -> None:
+    """Not `sendall`, with which the timeout would bound the whole of it."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[sock.send(rest) :]
+
+
+def _fill(sock: socket.socket, buffer: memoryview) -> memoryview:
+    rest = buffer
+    while rest:
+        if not (count := sock.recv_into(rest)):
+            raise ConnectionResetError
+        rest = rest[count:]
+    return buffer
 
 
 def in_parallel(items: Iterable[Item], work: Callable[[Item], object], threads: int) -> None:

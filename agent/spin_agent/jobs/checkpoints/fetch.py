@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 from typing import Callable, Iterable, Mapping, Sequence
 
-from spin_agent.jobs.checkpoints.calls import Calls, Check, in_parallel
+from spin_agent.jobs.checkpoints.calls import UNREACHABLE, Calls, Check, in_parallel
 from spin_agent.jobs.checkpoints.generation import File
 from spin_agent.shared import chunks
 from spin_agent.shared.errors import AgentError
 
 MISSING = "missing"
-_BATCH = 2 << 20
-_THREADS = 3
+_BATCH = 16 << 20
+_THREADS = 2  # TLS gives up the interpreter's lock every 16 kB, so more would only contend for it
 
 
 def fetch(
@@ -42,12 +42,13 @@ def fetch(
             check()
             if source and source != calls.me and source not in failed:
                 try:
-                    reply = calls.ask(source, "chunks", names=names, as_relay=position == 0)
+                    for data in calls.chunks(source, names, as_relay=position == 0):
+                        deliver(data)
+                        check()
                 except AgentError as error:
+                    if error.code != UNREACHABLE:
+                        raise
                     failed[source] = error
-                    continue
-                for data in chunks.unpack(reply["payload"]):
-                    deliver(data)
                 if not (names := [name for name in names if is_wanted(name)]):
                     return
         raise _missing(paths[names[0]], {source: failed[source] for source in sources if source in failed})

@@ -22,14 +22,15 @@ from spin_agent.jobs.checkpoints.installation import Installation
 from spin_agent.jobs.checkpoints.store import Record, Store
 from spin_agent.jobs.checkpoints.tree import Tree, outermost
 from spin_agent.jobs.checkpoints.watcher import Watcher, is_unchanged
-from spin_agent.shared import chunks, records
+from spin_agent.shared import records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, Spec, own_folder
+from spin_agent.shared.staging import Staging
 from spin_agent.sync.disk_scan import remove_tree
 from spin_agent.sync.moving import new_aside, private_folder
 from spin_agent.sync.workspace import Workspace
 
-_FOR_A_RELAY = 5.0  # seconds to wait for chunks that this node is itself still fetching
+_FOR_A_RELAY = 5.0  # seconds to wait for a chunk that this node is itself still fetching
 _AFTER_GRACE = 5.0
 
 
@@ -44,7 +45,7 @@ class Member:
         self._token = ""
         self._baseline = Baseline({}, None)
         self._installation: tuple[Record, Installation] | None = None
-        calls.quick["chunks"] = self._chunks
+        calls.read_chunks = self._chunks
         tasks: dict[str, Callable[..., Reply | None]] = {
             "survey": self._survey,
             "generation": self._generation,
@@ -213,13 +214,13 @@ class Member:
         record = self.store.latest
         self.store.clear(but=["latest.json"] if keeps_record and record and record.is_final else [])
 
-    def _chunks(self, names: list[str], as_relay: bool) -> Reply:
+    def _chunks(self, names: list[str], as_relay: bool) -> Iterator[bytes]:
         staging = self._installation[1].staging if self._installation else None
-        if staging and as_relay:
-            with staging.progress:
-                staging.progress.wait_for(lambda: not any(map(staging.lacks, names)), _FOR_A_RELAY)
-        found = (self._read(name) or (staging.index.read(name) if staging else None) for name in names[:100_000])
-        return {"payload": chunks.pack(list(filter(None, found)), deflate=False)}
+        for name in names if self._store else ():
+            if staging and as_relay:
+                as_relay = _await_chunk(staging, name)
+            if data := self._read(name) or (staging and staging.index.read(name)):
+                yield data
 
     def _read(self, name: str) -> bytes | None:
         return self.store.read(name) or self._baseline.read(name, self._tree, self.store.newest())
@@ -299,6 +300,11 @@ class Member:
     def _as_own(self, changes: generation.Changes) -> generation.Changes:
         me = [self._calls.me]
         return changes._replace(written={path: file._replace(holders=me) for path, file in changes.written.items()})
+
+
+def _await_chunk(staging: Staging, name: str) -> bool:
+    with staging.progress:
+        return staging.progress.wait_for(lambda: not staging.lacks(name), _FOR_A_RELAY)
 
 
 def _order(pair: Sequence[int]) -> Order:
