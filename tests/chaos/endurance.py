@@ -150,7 +150,9 @@ class Endurance:
         for (first, (_, end)), (second, (start, _)) in itertools.pairwise(sorted(self._spans.items())):
             if end > start:
                 misses["overlap"] = f"attempt {first} ran {end - start:.1f} s into attempt {second}"
-        if old := [one for one in self.world.job_processes() if int(one.environ["SPIN_ATTEMPT"]) <= attempt and later]:
+        # A node that is fetching the job's code again has a process that belongs to no attempt.
+        running = [one for one in self.world.job_processes() if "SPIN_ATTEMPT" in one.environ] if later else []
+        if old := [one for one in running if int(one.environ["SPIN_ATTEMPT"]) <= attempt]:
             misses["orphan"] = str([process.cmdline for process in old])
 
     def _finish(self, misses):
