@@ -384,14 +384,19 @@ def test_a_member_that_is_cut_off_for_long_does_not_announce_the_end_of_a_job_th
 
 
 def stand_still(job, names):
-    for name in names:
+    for name in job.live.keys() & names:
         job.live[name].part.last_progress = job.clock(name)
 
 
-@pytest.mark.parametrize(("still", "halted_by"), [(["n0", "n1"], "hang"), (["n1"], None)])
-def test_a_hang_is_the_standstill_of_every_rank(still, halted_by):
+@pytest.mark.parametrize(
+    ("still", "moving", "halted_by"),
+    [(["n0", "n1"], [], "hang"), (["n1"], ["n0"], None), (["n1"], [], "hang"), ([], [], None)],
+)
+def test_a_hang_is_the_standstill_of_every_rank_that_has_a_group(still, moving, halted_by):
     job = job_of(2, restarts=0, hang_timeout=10)
     job.at(5, stand_still, job, still)
+    for second in range(5, 100):
+        job.at(second, stand_still, job, moving)
     assert [run.exit[1]["halted_by"] for run in job.run(100).runs] == [halted_by] * 2
 
 

@@ -27,8 +27,9 @@ class ProgressWatch:
             self._excused_until = now
         if not unfinished or len(reports) < len(ranks):
             return None
-        still = [(at, status["still"] or 0.0) for status, at in unfinished]
-        if self._overlap(still) >= (view.rules["hang_timeout"] or float("inf")):
+        # A node with no process group has no say: its ranks may hang before they make one.
+        still = [(at, status["still"]) for status, at in unfinished if status["still"] is not None]
+        if still and self._overlap(still) >= (view.rules["hang_timeout"] or float("inf")):
             return "hang"
         # A finished rank counts too, because it may have been the only one that printed.
         quiet = [(at, status["quiet"]) for status, at in reports]
