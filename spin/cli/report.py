@@ -62,7 +62,7 @@ def sweep_troubles(sweep: SweepProgress) -> list[str]:
     if sweep.paused:
         return [f"its first trials all failed alike: {sweep.paused}"]
     benched = [f"{node} gets no more trials, since its own fail alike: {why}" for node, why in sweep.benched.items()]
-    return [*benched, *filter(None, [sweep.held_up])]
+    return [*benched, *filter(None, [sweep.warning, sweep.first_failure])]
 
 
 def explain_failure(info: JobInfo) -> list[str]:

@@ -153,10 +153,10 @@ class Catalog:
                 silent = {name for name in spec["members"] if name in self.errors}
                 help_once(self._context, spec, nodes, reports, silent)
         self._fetch_full_reports(nodes)
-        for view in self.sweeps.values():
+        if self.sweeps:
             from spin.jobs import sweep_care
 
-            sweep_care.help_once(self._context, view)
+            sweep_care.help_once(self._context, self.sweeps.values())
 
     @property
     def of_interest(self) -> list[JobInfo]:

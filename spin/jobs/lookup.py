@@ -48,12 +48,14 @@ def stop_job(context: Context, reference: str | None, grace: Duration | None) ->
 
 
 def _handle(context: Context, catalog: Catalog, found: JobInfo) -> Job:
-    if catalog.is_placed(found.id):
-        return Job(context, catalog.specs[found.id])
+    spec = catalog.specs[found.id]
+    is_only_remembered = spec["frozen"] == found.id and not spec["master_port"]  # as submitted; no node answers
+    if catalog.is_placed(found.id) and not is_only_remembered:
+        return Job(context, spec)
     from spin.jobs.sweeps.sweep import Sweep
     from spin.jobs.sweeps.unplaced import UnplacedJob
 
-    return (Sweep if found.sweep else UnplacedJob)(context, catalog.specs[found.id])
+    return (Sweep if found.sweep else UnplacedJob)(context, spec)
 
 
 def list_jobs(context: Context, reference: str | None) -> JobList:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from spin.config import Node
 from spin.core.parallel import Results, each
@@ -10,24 +10,30 @@ from spin.errors import UsageError
 from spin.jobs import secrets
 from spin.jobs.sweep_info import SweepView
 from spin.transport.context import Context
-from spin_agent.shared.jobs import Contact
+from spin_agent.shared.jobs import Contact, Spec
 from spin_agent.shared.operations.outages import Supplies
 from spin_agent.shared.operations.sweeps import Tended, tend_sweep
 
 
-def help_once(context: Context, view: SweepView) -> None:
-    lacks, spec = {summary["lacks"] for summary in view.summaries.values()}, view.spec
-    has_stragglers = view.best["at_rest"] and not all(one["at_rest"] for one in view.summaries.values())
-    values = None
-    if "secrets" in lacks and spec["owner"] == context.owner:  # a secret of the same name would be someone else's
-        try:
-            values = secrets.resolve(context.project.root, spec["secrets"])
-        except UsageError as error:
-            context.reporter.warn(
-                f"{spec['name'] or spec['id']} waits for its secrets: {error.cause}. {error.next_step}"
-            )
-    if values is not None or "quorum" in lacks or has_stragglers:
-        reunite(context, spec["id"], [node for node in context.members if node.name in view.summaries], values)
+def help_once(context: Context, views: Iterable[SweepView]) -> None:
+    reunited: set[frozenset[str]] = set()  # sweeps on the same nodes share what they know of each other's ports
+    for view in views:
+        lacks, names = {summary["lacks"] for summary in view.summaries.values()}, frozenset(view.summaries)
+        has_stragglers = view.best["at_rest"] and not all(one["at_rest"] for one in view.summaries.values())
+        values = _secrets_of(context, view.spec) if "secrets" in lacks else None
+        if values is not None or has_stragglers or ("quorum" in lacks and names not in reunited):
+            reunite(context, view.spec["id"], [node for node in context.members if node.name in names], values)
+            reunited.add(names)
+
+
+def _secrets_of(context: Context, spec: Spec) -> dict[str, str] | None:
+    if spec["owner"] != context.owner:  # a secret of the same name would be someone else's
+        return None
+    try:
+        return secrets.resolve(context.project.root, spec["secrets"])
+    except UsageError as error:
+        context.reporter.warn(f"{spec['name'] or spec['id']} waits for its secrets: {error.cause}. {error.next_step}")
+        return None
 
 
 def reunite(

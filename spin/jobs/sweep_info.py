@@ -71,7 +71,8 @@ class SweepView:
             stopped_early=counts.get("cut", 0),
             paused=None if self.is_stopped or not waiting else best["paused"],
             benched=best["benched"],
-            held_up=None if self._is_over else self._obstacle(),
+            first_failure=self._first_failure(),
+            warning=(None if self._is_over else self._obstacle()) or self._unheard_metric(),
         )
         busy = {name for run in best["running"] for name in run["nodes"]}
         nodes = [
@@ -89,6 +90,17 @@ class SweepView:
         )
         final = "stopped" if info.state == "paused" else info.state
         return dataclasses.replace(info, nodes=[dataclasses.replace(node, state=final) for node in nodes])
+
+    def _first_failure(self) -> str | None:
+        if not (run := self.best["first_failure"]) or not (ending := run["ending"]):
+            return None
+        name = f"{self.spec['name'] or self.spec['id']}.{run['index']}"
+        return f"{name} failed on {ending['node'] or run['nodes'][0]}: {ending['error']}"
+
+    def _unheard_metric(self) -> str | None:
+        if not (rule := self.best["unheard_metric"]):
+            return None
+        return f"no trial has printed {rule['first_rung']} values of {rule['metric']}, so none can be stopped early"
 
     def _obstacle(self) -> str | None:
         if self._lacks_voters:

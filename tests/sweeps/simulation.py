@@ -104,7 +104,8 @@ class Node:
 class World:
     def __init__(self, seed, nodes, trials, size=1, capacity=1, timing=TIMING):
         self.rng, self.now, self.trials, self.timing = random.Random(seed), 0.0, trials, timing
-        self.rules = Rules([f"n{number}" for number in range(nodes)], size, None, long_run=10.0)
+        names = [f"n{number}" for number in range(nodes)]
+        self.rules = Rules(names, names, size, None, long_run=10.0)
         self.chosen, self.starts, self.calls = {}, collections.Counter(), 0
         self.cuts, self.loss = set(), 0.0  # a cut is of one direction
         self.duration = lambda node: self.rng.choice([0.2, 1, 3, 15])

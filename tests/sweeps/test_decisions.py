@@ -13,7 +13,7 @@ from tests.sweeps.simulation import ending
 
 class Sweep:
     def __init__(self, trials, nodes="ab"):
-        self.ledger, self.rules = Ledger(trials, None), planner.Rules(list(nodes), 1, None)
+        self.ledger, self.rules = Ledger(trials, None), planner.Rules(nodes, nodes, 1, None)
         self.order = {"round": 0, "stop": False, "snapshot": None}
         self.ran = []
 
@@ -69,7 +69,7 @@ def test_a_node_without_the_code_of_a_retry_gets_no_trial():
     ledger.apply([["retry", 1, "new"]])
     report = {"capacity": 1, "endings": [], "rungs": [], "stop": False}
     reports = {"a": {**report, "round": 0, "snapshot": "old"}, "b": {**report, "round": 1, "snapshot": "new"}}
-    assert planner.plan(planner.Rules("ab", 1, None), ledger, reports, [], [], 0.0) == [["run", 0, ["b"], 0.0]]
+    assert planner.plan(planner.Rules("ab", "ab", 1, None), ledger, reports, [], [], 0.0) == [["run", 0, ["b"], 0.0]]
 
 
 def test_a_trial_that_keeps_taking_its_node_down_fails_in_the_end():

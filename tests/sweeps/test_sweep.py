@@ -23,6 +23,7 @@ def test_a_sweep_from_start_to_clean(world):
     line = ["--name", "lr", "--push", "-p", "lr=1..3", "-p", f"tag={tag}", "--", "sh", "train.sh", "{lr}", "{tag}"]
     done = world.spin("sweep", *line, code=1)
     assert "3 trials: 2 succeeded, 1 failed" in done.stderr and "--retry-failed" in done.stderr
+    assert "lr.1 failed on node" in done.stderr
 
     lines = world.spin("logs", "lr").stdout.splitlines()
     assert [line.partition("] ")[2].partition(" on ")[0] for line in lines] == [
@@ -108,3 +109,8 @@ def test_trials_that_are_behind_are_stopped_early(syncset, local_world):
     assert sweep.wait(60).state == "succeeded"
     found = [(trial.stopped_early, trial.metrics["acc"]) for trial in sweep.trials().trials]
     assert found == [(False, 9), (True, 1), (True, 2)]
+
+
+def test_a_metric_that_is_never_printed_is_pointed_out(local_world):
+    done = local_world.spin("sweep", "-p", "x=1", "--stop-early", "acuracy", "--", "echo", "accuracy={x}")
+    assert "2 values of acuracy, so none can be stopped early" in done.stderr

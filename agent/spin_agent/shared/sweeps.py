@@ -31,6 +31,7 @@ class Definition(TypedDict):
 
     kind: Literal["sweep", "job"]
     spec: Spec  # of every trial, but for its parameters. Its `members` are all the nodes, of which a trial takes `size`
+    workers: list[str]  # the members that have what a trial needs; the others only vote
     factors: list[Factor]
     halving: Halving | None
     patterns: list[str]  # for reading metrics
@@ -86,6 +87,8 @@ class Summary(TypedDict):
     stopped: bool
     paused: str | None  # the error that the first trials had in common
     benched: dict[str, str]  # nodes that get no more trials, and why
+    first_failure: TrialRecord | None
+    unheard_metric: Halving | None  # trials have succeeded, and none has reached the first rung
     at_rest: bool  # nothing runs, and nothing will start unless it is retried
     ended: float | None
     only_trial: TrialRecord | None  # of the kind "job"

@@ -40,9 +40,6 @@ class SweepLaunch:
         members, git = Members(nodes, [], context.reporter), git_state_of(context.project.root, found.snapshot)
         spec = build_spec(context, members, self._options, found, git)
         spec.update({"size": self._pool.size, "frozen": spec["id"]})
-        definition = Definition(
-            kind=kind, spec=spec, factors=factors, halving=halving, patterns=list(context.config.metrics)
-        )
         routes = found.routes
         contacts = {
             node.name: at_its_address(node, routes.contacts[node.name], routes.loopback)
@@ -51,6 +48,10 @@ class SweepLaunch:
         }
         try:
             devices = self._prepare(nodes, with_parameters(spec, 0, parameters_of(factors, 0)) if factors else spec)
+            workers, patterns = [node.name for node in nodes if devices[node]], list(context.config.metrics)
+            definition = Definition(
+                kind=kind, spec=spec, workers=workers, factors=factors, halving=halving, patterns=patterns
+            )
 
             def open_on(node: Node) -> None:
                 params = self._params(node, nodes)

@@ -52,12 +52,15 @@ class Driver:
         self.order = folder.order(spec)
         self.supplies: Supplies | None = None
         self.capacity = 0
+        self.line = hash((*place["devices"], spec["gpus"]))  # equal for sweeps that wait for the same thing here
         self.contacts = contacts
         self._host, self._me = host, place["params"]["name"]
         self._journal = journal = Journal(folder, self.definition)
         self.ledger = journal.ledger
         halving, timing = self.definition["halving"], _timing(self.definition)
-        rules = Rules(spec["members"], spec["size"], halving["maximize"] if halving else None)
+        rules = Rules(
+            spec["members"], self.definition["workers"], spec["size"], halving["maximize"] if halving else None
+        )
         self._member = Member(rules, timing, self._me, self.ledger, journal.vote, journal.storage, time.monotonic())
         self._is_sweep = self.definition["kind"] == "sweep"
         self._lease = lease.read(host.node_paths.jobs, folder.id)
@@ -86,7 +89,7 @@ class Driver:
 
     def summary(self) -> Summary:
         summary = summaries.summarise(self.definition, self.ledger, self.order, self._me)
-        if not self.ledger.is_at_rest:
+        if self.is_busy or not self.ledger.is_at_rest:
             summary["runs_here"] = sum(trial.ending is None for trial in self._trials.values())
             summary["lacks"] = "secrets" if self.lacks_supplies else None if self._member.has_quorum else "quorum"
         summary["problem"] = self._journal.problem
@@ -207,6 +210,9 @@ class Driver:
         return not self.lacks_supplies and (not self._is_sweep or time.monotonic() < self._lease)
 
     def _submit(self, spec: Spec) -> None:
+        if self._is_sweep:  # a lease with no end is written only once, and /tmp may have been cleaned since
+            with self._host.lock:
+                lease.renew(self._host.node_paths.jobs, self.folder.id, self._lease)
         leader, *others = spec["members"]
         contacts = {name: self.contacts[name] for name in others}
         if self._me != leader:

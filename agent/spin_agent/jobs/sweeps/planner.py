@@ -25,6 +25,7 @@ class Report(TypedDict):
 
 class Rules(NamedTuple):
     members: Sequence[str]
+    workers: Sequence[str]
     size: int  # of a trial
     maximize: bool | None  # None: no trial is stopped early
     long_run: float = 60.0  # seconds; a shorter trial is cheaper to run again than to wait for
@@ -91,10 +92,10 @@ def _trouble(rules: Rules, ledger: Ledger) -> list[Event]:
     is_widespread = len({ending["node"] for ending in first[-SEVERAL:]}) > 1
     if None not in ledger.has_succeeded and is_widespread and (error := _common_error(first)):
         return [["pause", error]]
-    if len(rules.members) - len(ledger.benched) < rules.size:
+    if len(rules.workers) - len(ledger.benched) < rules.size:
         return [["pause", next(iter(ledger.benched.values()))]]
     benches = []
-    for node in rules.members:
+    for node in rules.workers:
         failures = ledger.failures.get(node, [])
         if node in ledger.has_succeeded:
             failures = [ending for ending in failures if not ending["began"]]
@@ -116,7 +117,7 @@ def _runs(
     """The place of a trial that has failed is filled by the next decree, which may pause the sweep instead."""
     free = {
         node: reports[node]["capacity"]
-        for node in rules.members
+        for node in rules.workers
         if node in reports and reports[node]["snapshot"] == ledger.snapshot and node not in ledger.benched
     }
     freed = {(trial, node) for _, trial, _, node, ending in ends if ending["state"] in ("succeeded", "stopped")}

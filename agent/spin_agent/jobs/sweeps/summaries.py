@@ -16,6 +16,7 @@ def is_stopped(ledger: Ledger, order: Order) -> bool:
 
 def summarise(definition: Definition, ledger: Ledger, order: Order, me: str) -> Summary:
     runs = {**ledger.finished, **ledger.live}
+    failed = min((index for index, run in ledger.finished.items() if run.state == "failed"), default=None)
     return Summary(
         length=ledger.length,
         order=order,
@@ -25,6 +26,8 @@ def summarise(definition: Definition, ledger: Ledger, order: Order, me: str) -> 
         stopped=is_stopped(ledger, order),
         paused=ledger.paused,
         benched=dict(ledger.benched),
+        first_failure=None if failed is None else runs[failed].record(failed),
+        unheard_metric=definition["halving"] if ledger.has_succeeded and not ledger.rungs else None,
         at_rest=ledger.is_at_rest and order["round"] <= ledger.round,
         ended=ledger.last_ending,
         only_trial=runs[0].record(0) if definition["kind"] == "job" and runs else None,

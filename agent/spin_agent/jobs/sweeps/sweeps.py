@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hmac
 import sys
@@ -134,7 +135,9 @@ class Sweeps:
 
     def _keep_in_touch(self) -> None:
         with self.lock:
-            for sweep, driver in list(self.drivers.items()):
+            for sweep, driver in [
+                item for item in self.drivers.items() if item[1].is_busy or not item[1].ledger.is_placing
+            ]:
                 with _logging_errors():
                     if driver.is_busy:
                         self._heed_order_on_disk(driver)
@@ -160,7 +163,12 @@ class Sweeps:
         with self.lock:
             drivers = sorted(self.drivers.values(), key=lambda driver: (driver.spec["submitted"], driver.folder.id))
             by_id = {driver.folder.id: driver for driver in drivers}
-            wants = [want for driver in drivers if (want := driver.want()).runs]
+            wants = []
+            ahead: collections.Counter[int] = collections.Counter()
+            for driver in drivers:  # of a thousand queued jobs, only as many as there are devices can get one
+                if ahead[driver.line] < len(driver.place["devices"]) and (want := driver.want()).runs:
+                    wants.append(want)
+                    ahead[driver.line] += 1
 
         def env_of(sweep: str) -> dict[str, str]:
             supplies = by_id[sweep].supplies

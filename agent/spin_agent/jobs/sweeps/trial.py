@@ -72,14 +72,16 @@ class Trial:
 
     def _watch(self) -> Ending:
         job, began = self._spec["id"], time.monotonic()
-        read, stopped = began, None
+        read, rungs_due, stopped = began, began, None
         while (state := control.current_state(self._folder)) and not state["over"]:
             now = time.monotonic()
             self._is_returned |= state["queued"] and now - began > _LONGEST_QUEUED
             if (self._unwanted.is_set() or self._is_returned) and stopped != (state["marker"], self._grace):
                 control.stop(job, state, "stopped", self._grace, [])
                 stopped = state["marker"], self._grace
-            self._read_rungs()
+            if now >= rungs_due:  # a metric with a million values takes a while
+                self._read_rungs()
+                rungs_due = now + 10 * (time.monotonic() - now)
             if now - read > _READ_EVERY:
                 self._last_metrics()
                 read = time.monotonic()
