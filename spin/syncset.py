@@ -452,6 +452,12 @@ class SyncSet:
 
         return results(self._context, jobs, by, maximize)
 
+    def leaders(self, sweep: Sweep, *, by: str | None = None, maximize: bool = False) -> Results:
+        """As `results`, for asking again and again while a sweep runs: a metric that is yet to come is no error."""
+        from spin.monitor.results import rank
+
+        return rank(self._context, sweep.trials(), by, maximize)
+
     def plot(
         self, *jobs: str, keys: Sequence[str] = (), to: str | Path | None = None, x: Axis = "step", log: bool = False
     ) -> Plot:

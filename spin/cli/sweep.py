@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 import signal
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from spin.cli import terminal
 from spin.cli.follow import Detached, Interrupter
-from spin.cli.options import command, command_argument, json_option, open_set, set_argument
+from spin.cli.options import by_option, command, command_argument, json_option, max_option, open_set, set_argument
 from spin.cli.output import print_json, print_table
 from spin.cli.report import announce_end
 from spin.cli.run import job_options, settings_of
-from spin.cli.sweep_progress import showing_progress
 from spin.config import fold_names
 from spin.errors import UsageError
 from spin.jobs.launch import as_start_errors
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 @click.option("--among", metavar="X", help="Choose each trial's nodes only from these.")
 @click.option("--stop-early", metavar="METRIC", help="End the trials that are clearly behind in this.")
 @click.option("--first-rung", metavar="N", type=click.IntRange(1), help="First compare its Nth value.  [default: 2]")
-@click.option("--max", "maximize", is_flag=True, help="Higher is better.")
+@by_option
+@max_option
 @click.option("--dry-run", is_flag=True, help="List the trials, and start none.")
 @click.option("--retry-failed", is_flag=True, help="Run the failed trials of the sweep --name again, and go on.")
 @click.option("--all", "everywhere", is_flag=True, help="Each trial spans all nodes.")
@@ -49,6 +51,7 @@ def sweep(
     set_name: str,
     argv: tuple[str, ...],
     params: tuple[str, ...],
+    by: str | None,
     dry_run: bool,
     retry_failed: bool,
     as_json: bool,
@@ -77,7 +80,7 @@ def sweep(
         started = syncset.sweep(argv, **space, **settings)
         terminal.say(f"started on {fold_names(started.node_names)}", f"sweep {started.name or started.id}", "green")
     if not flags["detach"]:
-        return _follow(syncset, started, as_json)
+        return _follow(syncset, started, by, flags["maximize"], as_json)
     print_json({"id": started.id, "name": started.name}) if as_json else print(started.id)
     return 0
 
@@ -117,17 +120,28 @@ def _list(syncset: SyncSet, argv: tuple[str, ...], space: dict[str, Any], env: d
         print_table(["TRIAL", *trials[0].params, "COMMAND"], rows)
 
 
-def _follow(syncset: SyncSet, started: Sweep, as_json: bool) -> int:
+def _follow(syncset: SyncSet, started: Sweep, by: str | None, maximize: bool, as_json: bool) -> int:
+    from spin.cli import results
+    from spin.cli.sweep_progress import LEADERS, showing_progress
+
+    set_name, leaders = syncset.config.name, functools.partial(syncset.leaders, started, by=by, maximize=maximize)
+    name = shlex.quote(started.name or started.id)
     signal.signal(signal.SIGINT, Interrupter([started], "sweep"))
     try:
-        with showing_progress(list) as update:
+        with showing_progress(leaders) as update:
             for info in started.progress():
                 update(info)
     except Detached:
-        terminal.say(
-            f"the sweep goes on; `spinctl wait {syncset.config.name} {started.name or started.id}` waits for it"
-        )
+        terminal.say(f"the sweep goes on; `spinctl wait {set_name} {name}` waits for it")
         return 0
+    found = leaders()
     if as_json:
-        print_json(started.trials())
-    return announce_end(info, syncset.config.name)
+        results.print_json(found)
+    else:
+        results.print_table(found, LEADERS)
+        sys.stdout.flush()
+    if by and found.best is None:
+        terminal.warn(f"no trial has printed a value of {by}")
+    if len(found.trials) > LEADERS and not as_json:
+        terminal.say(f"`spinctl results {set_name} {name}` lists all the trials")
+    return announce_end(info, set_name)

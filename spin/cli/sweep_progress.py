@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterator
 
 from spin.cli import terminal
 from spin.cli.report import count_trials, duration, sweep_troubles
+from spin.errors import SpinError
 from spin.jobs.info import JobInfo
+from spin.monitor.results import Results
 
+LEADERS = 5
 _LEADERS_EVERY = 3.0  # seconds, and far less often for a sweep whose results take long to read
 
 
 @contextlib.contextmanager
-def showing_progress(leaders: Callable[[], list[str]]) -> Iterator[Callable[[JobInfo], None]]:
-    """`leaders` gives a line for each of the best trials."""
+def showing_progress(leaders: Callable[[], Results]) -> Iterator[Callable[[JobInfo], None]]:
     best: list[str] = []
     due = time.monotonic() + _LEADERS_EVERY
 
@@ -26,11 +28,20 @@ def showing_progress(leaders: Callable[[], list[str]]) -> Iterator[Callable[[Job
             nonlocal best, due
             if info.sweep and not info.is_over:
                 if (began := time.monotonic()) >= due:
-                    best = leaders()
+                    with contextlib.suppress(SpinError):  # a node has just gone, which the next description says
+                        best = _lines(leaders())
                     due = time.monotonic() + max(_LEADERS_EVERY, 10 * (time.monotonic() - began))
                 show(duration(info), [count_trials(info.sweep), *sweep_troubles(info.sweep)], best)
 
         yield update
+
+
+def _lines(found: Results) -> list[str]:
+    valued = [(trial, value) for trial in found.trials[:LEADERS] if (value := found.value(trial)) is not None]
+    return [
+        f"{found.by}={value:.6g}  {trial.name} ({' '.join(map('='.join, trial.params.items()))}), {trial.state}"
+        for trial, value in valued
+    ]
 
 
 _Show = Callable[[str, list[str], list[str]], None]  # the time so far, the state, the leaders

@@ -1,5 +1,6 @@
 """Sweeps as people use them."""
 
+import json
 import signal
 
 import pytest
@@ -114,3 +115,8 @@ def test_trials_that_are_behind_are_stopped_early(syncset, local_world):
 def test_a_metric_that_is_never_printed_is_pointed_out(local_world):
     done = local_world.spin("sweep", "-p", "x=1", "--stop-early", "acuracy", "--", "echo", "accuracy={x}")
     assert "2 values of acuracy, so none can be stopped early" in done.stderr
+
+
+def test_the_foreground_ends_with_the_leaders(local_world):
+    done = local_world.spin("sweep", "--json", "-p", "x=3,1,2", "--", "echo", "val_loss={x}")
+    assert [trial["params"]["x"] for trial in json.loads(done.stdout)["trials"]] == ["1", "2", "3"]

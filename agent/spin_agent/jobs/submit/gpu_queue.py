@@ -15,7 +15,6 @@ After an upgrade, the earlier version's agent still holds the jobs that it queue
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 import time
@@ -53,17 +52,12 @@ class QueueEntry:
 
     def __init__(self, spec: Spec, env: Mapping[str, str], node_paths: NodePaths, queued: Container[str] = ()) -> None:
         """`queued` are the ids of the jobs in this agent's queue."""
-        self._find_supply = (
-            functools.partial(claims.supply, env)
-            if spec["gpus"]
-            else functools.partial(turns.supply, node_paths, spec["per_node"], queued)
-        )
-        self._takes_a_turn = not spec["gpus"]
+        self.env, self._queued, self._turns = env, queued, 0 if spec["gpus"] else spec["per_node"]
+        self._node_paths = node_paths
         self.place = (0, spec["id"])
         self.is_settled = False  # whether that is its place on all its nodes
         self._supply, self._seen = self._find_supply(), time.monotonic()
         self.count, _, self.holder = self._demand_of(spec)
-        self._node_paths = node_paths
         self._earlier_elsewhere = {other["id"] for other in queued_elsewhere(node_paths) if spec["gpus"]}
         self._troubled_since: float | None = None
         self.granted: Callable[[Claim], None] | None = None  # None while the job waits for something else
@@ -94,7 +88,7 @@ class QueueEntry:
         free = [device for device in self._supply.devices if device.uuid not in unavailable]
         claim = claims.take(free, self.count, self.holder, self._supply.vendor)
         self._troubled_since = None
-        return claim._replace(devices=[], env={}) if claim and self._takes_a_turn else claim
+        return claim._replace(devices=[], env={}) if claim and self._turns else claim
 
     def shortage(self, users: Mapping[str, str], ahead: Sequence[GpuDemand]) -> AgentError:
         devices = self._supply.devices
@@ -112,6 +106,9 @@ class QueueEntry:
                 sys.excepthook(type(error), error, error.__traceback__)
         elif self.refused and time.monotonic() - self._troubled_since > _TIMEOUT:
             self.refused(AgentError.of(error))
+
+    def _find_supply(self) -> claims.Supply:
+        return turns.supply(self._node_paths, self._turns, self._queued) if self._turns else claims.supply(self.env)
 
     def _demand_of(self, spec: Spec) -> GpuDemand:
         devices = self._supply.devices
