@@ -30,7 +30,7 @@ NANOGPT_RECIPE = {
 }
 SPEEDRUN_RECIPE = {
     "arch": "modern", "optimizer": "muon", "schedule": "hold", "min_learning_rate": 0.0, "warmup_steps": 10,
-    "beta2": 0.95, "weight_decay": 0.1, "grad_clip": 1.0, "no_bias": True,
+    "beta2": 0.95, "no_bias": True,
 }
 PRESETS: cli.Presets = {
     "full": {},
@@ -48,12 +48,13 @@ PRESETS: cli.Presets = {
         "global_batch_size": 64, "steps": 5000,
     },
     "speedrun-cpu": SPEEDRUN_RECIPE | {
-        "layers": 2, "heads": 4, "width": 64, "feed_forward": 256, "context": 32, "dropout": 0.0,
-        "global_batch_size": 24, "steps": 400, "learning_rate": 2e-2, "dtype": "float32",
+        "layers": 2, "heads": 2, "width": 64, "feed_forward": 256, "context": 64, "dropout": 0.0,
+        "global_batch_size": 16, "steps": 320, "learning_rate": 1.5e-2, "weight_decay": 0.03, "dtype": "float32",
     },
     "speedrun": SPEEDRUN_RECIPE | {
         "layers": 6, "heads": 6, "width": 384, "feed_forward": 1536, "context": 256, "dropout": 0.2,
-        "global_batch_size": 64, "steps": 1000, "learning_rate": 4e-3, "warmup_steps": 50, "eval_every": 100,
+        "global_batch_size": 64, "steps": 1000, "learning_rate": 4e-3, "warmup_steps": 50, "weight_decay": 0.1,
+        "grad_clip": 1.0, "eval_every": 100,
     },
 }
 # fmt: on

@@ -23,7 +23,7 @@ NANOGPT_CPU_LOSS = 1.914
 SLOW_LINK = Link("slow", rate=100, delay=10, between_nodes=True)
 STEPS = 300
 LOCAL_STEPS = "--sync_every 25 --compress bf16"
-LOCAL_STEPS_NEED = 450  # to reach DDP's loss, as found on the training text
+MORE_STEPS = 500  # for local steps to reach DDP's loss
 
 
 class Finished(NamedTuple):
@@ -79,10 +79,10 @@ def memory(settings):
         yield Row(f"FSDP, GPT-2 124M on 4 ranks: one's {work}", "MB", [fsdp[key] / MB], "DDP", [ddp[key] / MB], target)
 
 
-@benchmark("local-steps", repeats=1, contenders=[(LOCAL_STEPS, STEPS), (LOCAL_STEPS, LOCAL_STEPS_NEED)], steps=STEPS)
+@benchmark("local-steps", repeats=1, contenders=[(LOCAL_STEPS, STEPS), (LOCAL_STEPS, MORE_STEPS)], steps=STEPS)
 @benchmark("compress", repeats=1, contenders=[("--compress bf16", 100), ("--compress powersgd", 100)], steps=100)
 def slow_link(settings, contenders, steps):
-    """`nanogpt-cpu`'s model on two nodes with 100 Mbit/s and 10 ms between them, beside DDP."""
+    """A model of `nanogpt-cpu`'s size on two nodes with 100 Mbit/s and 10 ms between them, beside DDP."""
     with Lab.open(2, SLOW_LINK) as lab:
         shutil.copytree(EXAMPLES / "core", lab.project / "core", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(EXAMPLES / "train.py", lab.project)
@@ -106,9 +106,10 @@ def slow_link(settings, contenders, steps):
 
 def train_on(lab, flags, steps):
     """The whole of `spinctl run`, from start-up to the last sample."""
-    command = f"torchrun train.py --preset nanogpt-cpu --data corpus.txt --seed {SEEDS[0]} --eval_every {steps}"
+    command = f"torchrun train.py --preset nanogpt-cpu --arch modern --data corpus.txt --seed {SEEDS[0]}"
+    command += f" --steps {steps} --eval_every {steps} --warmup_steps 20 --log_every 1 {flags}"
     before = sum(map(lab.cluster.sent, lab.nodes))
-    sample = lab.time_spin("run", "--all", "--", *f"{command} --steps {steps} --warmup_steps 20 {flags}".split())
+    sample = lab.time_spin("run", "--all", "--", *command.split())
     return Finished(sample.seconds, (sum(map(lab.cluster.sent, lab.nodes)) - before) / MB, sample.stdout.read_text())
 
 

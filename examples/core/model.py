@@ -172,6 +172,8 @@ class GPT(nn.Module):
                 weight.fill_(1)
             elif name.endswith("out.weight"):  # 2 * layers of these add into the residual stream
                 weight.normal_(std=0.02 / math.sqrt(2 * self.config.layers), generator=generator)
+            elif name.endswith(("qkv.weight", "up.weight")) and self.config.modern:  # 0.02 is too small for narrow ones
+                weight.normal_(std=0.5 / math.sqrt(self.config.width), generator=generator)
             elif name.endswith("weight"):
                 weight.normal_(std=0.02, generator=generator)
             yield name, weight

@@ -22,7 +22,7 @@ def create(model: GPT, name: str, *, betas: tuple[float, float], weight_decay: f
         return adamw
     # Scaled to the size of AdamW's updates, so that one learning rate and one weight decay serve both.
     matrices = [p for p in model.parameters() if p in hidden]
-    muon = torch.optim.Muon(matrices, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
+    muon = torch.optim.Muon(matrices, momentum=betas[0], weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
     return Combined(adamw, muon, in_float32=dtype != torch.bfloat16)
 
 

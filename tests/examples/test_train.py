@@ -116,3 +116,10 @@ def test_compiling_changes_neither_the_losses_nor_the_checkpoint_keys(start, giv
 def test_nanogpt_cpu_reaches_the_published_loss(start, shakespeare):
     job = start(f"train.py --preset nanogpt-cpu --data {shakespeare}", "a", "b", torchrun=1).succeeds()
     assert job.values("val_loss")[2000] <= 1.93
+
+
+@pytest.mark.slow
+def test_speedrun_cpu_beats_that_loss_with_a_smaller_model(start, shakespeare):
+    job = start(f"train.py --preset speedrun-cpu --data {shakespeare}", "a").succeeds()
+    assert "parameters=106944 " in job.output()  # nanogpt-cpu has 804,096
+    assert job.values("val_loss")[320] <= 1.914
