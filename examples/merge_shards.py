@@ -1,6 +1,6 @@
 """Turn a sharded checkpoint into the ordinary single file. It needs no GPU, and memory for the whole.
 
-    python merge_shards.py ckpt/shakespeare_transformer.shards
+    python merge_shards.py ckpt/shards/shakespeare_transformer
 
 Under torchrun, the nodes first give each other the shards that they lack.
 """
@@ -17,12 +17,18 @@ from core.world import World
 def main(world: World, args: Namespace) -> None:
     newest = checkpoint.share_newest(world, [args.folder / shards.INDEX, *shards.indexes(args.folder)], job=None)
     if newest is None:
-        raise UserError(f"there is no whole save in {args.folder}", "Give a folder whose name ends in .shards")
+        raise UserError(f"there is no whole save in {args.folder}", "Give a folder such as ckpt/shards/<name>")
     index = checkpoint.load(newest)
+    folder = newest.resolve().parents[1]
+    out = args.out or folder.parents[1] / f"{folder.name}.pt"
+    with world.together():
+        if not args.out and out.exists():
+            there = checkpoint.load(out, mmap=True)
+            if (there["began"], there["step"]) > (index["began"], index["step"]):
+                raise UserError(f"{out} is newer than {newest.parent}", "Name another file with --out")
+
     shards.collect(world, newest.parent, index.pop("files"))
     state = shards.load(world, newest.parent, {"model": 0, "optimizer": 0, "scaler": 0})
-
-    out = args.out or newest.resolve().parents[1].with_suffix(".pt")
     with world.together():
         if world.leads_node:
             checkpoint.save(out, {"scaler": {}} | index | state)
@@ -31,7 +37,7 @@ def main(world: World, args: Namespace) -> None:
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = cli.new_parser(__doc__)
-    parser.add_argument("folder", type=Path, help="<name>.shards for its newest save, or one of the saves in it")
+    parser.add_argument("folder", type=Path, help="shards/<name> for its newest save, or one of the saves in it")
     parser.add_argument("--out", type=Path, help="instead of <name>.pt")
     return parser.parse_args(argv)
 

@@ -12,8 +12,8 @@ project: spin-examples
 # Folders that every job sees, isolated or not: the corpora, and what softmax1.py's steps hand to each other.
 shared: [data/, out/, .venv/]
 
-# Each save is copied to a second node, so that a sharded run survives the loss of a node and its disk.
-checkpoints: [ckpt, model.shards]
+# No node has all of a sharded save. Spin copies each to a second node, so that a run survives the loss of a disk.
+checkpoints: [ckpt/shards, shards]
 
 # `spinctl task myset experiment` runs the softmax1 experiment. Each arm takes one GPU, if there is one.
 tasks:

@@ -29,7 +29,7 @@ NANOGPT_RECIPE = {
     "grad_clip": 1.0, "no_bias": True, "eval_every": 250,
 }
 SPEEDRUN_RECIPE = {
-    "arch": "modern", "optimizer": "muon", "schedule": "hold", "min_learning_rate": 0.0, "warmup_steps": 10,
+    "arch": "modern", "optimizer": "muon", "schedule": "hold", "warmup_steps": 10,
     "beta2": 0.95, "no_bias": True,
 }
 PRESETS: cli.Presets = {
@@ -100,14 +100,18 @@ def main(world: World, args: Namespace) -> None:
 
     def report(*, sample: bool) -> None:
         log.metrics(step=trainer.steps_done, val_loss=trainer.evaluate(val.sweep()))
-        if sample and (whole := trainer.whole_model()):
-            prompt = [max(alphabet.find("\n"), 0)]
-            ids = generate(whole, prompt, 256, temperature=0.8, seed=args.seed)
-            log.say("sample:\n" + "".join(alphabet[i] for i in ids))
+        if sample:
+            whole = trainer.whole_model()
+            with world.patiently():
+                if whole:
+                    ids = generate(whole, [max(alphabet.find("\n"), 0)], 256, temperature=0.8, seed=args.seed)
+                    log.say("sample:\n" + "".join(alphabet[i] for i in ids))
 
     schedule = SCHEDULES[args.schedule]
     last_step = args.steps or args.epochs * train.steps_per_epoch
-    floor = args.learning_rate if args.min_learning_rate is None else args.min_learning_rate
+    floor = args.min_learning_rate
+    if floor is None:
+        floor = 0.0 if args.schedule == "hold" else args.learning_rate
     with run.until(last_step) as steps:
         for step in steps:
             lr = schedule(step, peak=args.learning_rate, floor=floor, warmup=args.warmup_steps, total=last_step)
@@ -155,7 +159,11 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     flag("--dropout", type=cli.fraction, default=0.1, help="on embeddings, attention and residuals")
     flag("--no_bias", action="store_true", help="leave biases out of linear layers and norms")
     flag("--learning_rate", type=cli.positive, default=3e-4, help="at its peak")
-    flag("--min_learning_rate", type=cli.positive_or_zero, help="decay to this")
+    flag(
+        "--min_learning_rate",
+        type=cli.positive_or_zero,
+        help="decay to this; by default hold decays to 0, and cosine not at all",
+    )
     flag("--schedule", choices=SCHEDULES, default="cosine", help="hold: stay at the peak, then decay in a line")
     flag("--warmup_steps", type=cli.count_or_zero, default=0, help="of linear warm-up")
     flag("--beta2", type=cli.fraction, default=0.999, help="AdamW's second beta")

@@ -66,17 +66,18 @@ def share_newest(world: World, candidates: Iterable[Path], job: str | None) -> P
     """Find the newest checkpoint on any node (of `job` alone, if given) and put it on every node.
 
     Newest means the furthest step of the latest run: a long run from last week does not beat today's short one.
+    Shards beat the file that was merged from them, which lacks the ranks' own state.
     """
     mine = []
     with world.together():
         for path in filter(Path.exists, candidates):
             found = load(path, mmap=True)  # mapped, so the tensors are never read
             if job is None or found["job"] == job:
-                mine.append((found["began"], found["step"], path))
+                mine.append((found["began"], found["step"], "files" in found, path))
     offers = world.gather(max(mine, default=None))
     newest = max(filter(None, offers), default=None)
     if newest is None:
         return None
     if any(offer != newest for offer in offers):
-        replicas.send(world, newest[2], source=offers.index(newest), wanted=offers[world.rank] != newest)
-    return newest[2]
+        replicas.send(world, newest[-1], source=offers.index(newest), wanted=offers[world.rank] != newest)
+    return newest[-1]

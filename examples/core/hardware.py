@@ -7,14 +7,17 @@ import torch
 
 from core import log
 from core.model import GPT
+from core.world import World
 
 # Dense 16-bit TFLOP/s, by a part of the device's name. The first match counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def usable_dtype(name: str, device: torch.device) -> str:
-    if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        log.say("this GPU has no bfloat16: using float16")
+def usable_dtype(name: str, world: World) -> str:
+    """The same on all ranks, even if their GPUs differ. A collective."""
+    on_gpu = world.device.type == "cuda"
+    if name == "bfloat16" and world.any(on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)):
+        log.say("a GPU has no bfloat16: using float16")
         return "float16"
     return name
 

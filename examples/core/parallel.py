@@ -44,6 +44,11 @@ class Parallelism:
         if self.compress == "powersgd" and (self.sharded or self.sync_every):
             other = f"--parallel {self.parallel}" if self.sharded else "--sync_every"
             raise UserError(f"--compress powersgd cannot work with {other}", "Use --compress bf16")
+        needs = {"powersgd_rank": "--compress powersgd"} if self.compress != "powersgd" else {}
+        needs |= {} if self.sync_every else dict.fromkeys(["outer_lr", "outer_momentum"], "--sync_every")
+        for name, needed in needs.items():
+            if getattr(self, name) != getattr(Parallelism, name):
+                raise UserError(f"--{name} does nothing without {needed}", "Add that, or leave it out")
 
     @property
     def sharded(self) -> bool:

@@ -1,6 +1,6 @@
-"""Checkpoints of runs whose ranks hold different state. Each rank writes its part, in the background.
+"""Checkpoints of runs whose ranks hold different state. They stand in for <name>.pt.
 
-    <name>.shards/step<i>-<random>/     one save. The suffix keeps it apart from an earlier attempt's at that step.
+    shards/<name>/step<i>-<random>/     one save. The suffix keeps it apart from an earlier attempt's at that step.
         __<rank>_0.distcp, .metadata    the Trainer's state, as torch.distributed.checkpoint stores it
         index.pt                        a checkpoint's other fields, and `files`. Every node writes it, last of all.
 
@@ -8,23 +8,20 @@ An entry of the state that differs between nodes or ranks has several copies: `m
 """
 
 import pickle
-import secrets
-import shutil
 import warnings
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import ProcessGroup
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from core import checkpoint, log, replicas
+from core import replicas
 from core.checkpoint import Checkpoint
 from core.errors import UserError
 from core.world import World
@@ -36,57 +33,29 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
 def folder_for(path: Path) -> Path:
-    return path.with_suffix(".shards")
+    """One folder holds the shards of all the checkpoints beside it, so that spin.yaml can name them at once."""
+    return path.parent / "shards" / path.name.removesuffix(".pt")
 
 
 def indexes(folder: Path) -> list[Path]:
     return list(folder.glob(f"step*/{INDEX}"))
 
 
-class Writer:
-    def __init__(self, world: World, folder: Path, *, keep_all: bool) -> None:
-        self._world, self._folder, self._keep_all = world, world.broadcast(folder), keep_all
-        self._suffix = world.broadcast(secrets.token_hex(4))
-        # A group of its own, or the background's collectives would mix with those of training.
-        self._group = dist.new_group(backend="gloo") if dist.is_initialized() else None
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
+def write(save: Path, state: Checkpoint, copies: Copies, group: ProcessGroup | None) -> Callable[[], list[str]]:
+    """Copy this rank's part and begin to write it. What is returned waits for all ranks, and names their files."""
+    flat = dict(_flatten({_copy_name(entry, copy): state[entry] for entry, copy in copies.items()}))
+    writing: Any = state_dict_saver.async_save(flat, storage_writer=FileSystemWriter(save), process_group=group)
 
-    def start(self, state: dict[str, Any], copies: Copies, index: Checkpoint) -> None:
-        """Return as soon as `state` has been copied to the CPU's memory. A collective."""
-        self.finish()
-        save = self._folder / f"step{index['step']}-{self._suffix}"
-        flat = dict(_flatten({_copy_name(entry, copy): state[entry] for entry, copy in copies.items()}))
-        writing = state_dict_saver.async_save(flat, storage_writer=FileSystemWriter(save), process_group=self._group)
-        self._pending = self._thread.submit(self._commit, writing, save, index)
-
-    def finish(self) -> None:
-        """Wait for the save in progress, and report its failure on every rank. A collective."""
-        with self._world.together():
-            if self._pending:
-                self._pending.result()
-
-    def linger(self) -> None:
-        """Give the save in progress its chance, when the run is ending for another reason."""
-        if self._pending:
-            wait([self._pending])
-
-    def _commit(self, writing: Any, save: Path, index: Checkpoint) -> None:
+    def written() -> list[str]:
         try:
-            metadata = writing.result()
+            pieces = writing.result().storage_data.values()
         except CheckpointException as error:
-            shutil.rmtree(save, ignore_errors=True)
             raise UserError(
                 f"cannot write {save}: {_first_failure(error)}", "Check the path and the free space"
             ) from error
-        if not self._world.leads_node:
-            return
-        files = sorted({".metadata", *(piece.relative_path for piece in metadata.storage_data.values())})
-        checkpoint.save(save / INDEX, index | {"files": files})
-        log.note(f"saved {save} at step {index['step']}")
-        if not self._keep_all:
-            for older in set(self._folder.glob("step*")) - {save}:
-                shutil.rmtree(older, ignore_errors=True)  # a node on the same disk may be at it too
+        return sorted({".metadata", *(piece.relative_path for piece in pieces)})
+
+    return written
 
 
 def collect(world: World, save: Path, files: list[str]) -> None:
@@ -95,7 +64,7 @@ def collect(world: World, save: Path, files: list[str]) -> None:
     if lost := set(files).difference(*held):
         raise UserError(
             f"{save} lacks {', '.join(sorted(lost))}, which other nodes wrote",
-            "Include those nodes or copy their files here. To start over, move the folder away",
+            "Include those nodes or copy their files here. To do without this save, remove its folder on every node",
         )
     for name in files:
         holders = [name in names for names in held]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 EXIT_CODE = 128 + signal.SIGTERM
-PATIENCE_SECONDS = 5  # well inside the 30 that torchrun allows between TERM and KILL
 
 
 class Terminated(Exception):
@@ -15,8 +14,8 @@ class Terminated(Exception):
 
 
 @contextmanager
-def deferred(rescue: Callable[[], None], patience: float = PATIENCE_SECONDS) -> Iterator[threading.Event]:
-    """Turn TERM into an event that the block can act on. If it has not ended soon after, call `rescue` and exit.
+def deferred(rescue: Callable[[], None], patience: float) -> Iterator[threading.Event]:
+    """Turn TERM into an event that the block can act on. If it goes on for `patience` seconds, `rescue` and exit.
 
     Python runs signal handlers on the main thread, between bytecodes, and a blocked collective never gets there. But
     the interpreter writes each signal's number to its wake-up descriptor at once, where another thread can read it.

@@ -58,7 +58,7 @@ class StepResult:
 
 class Trainer:
     def __init__(self, world: World, model: GPT, recipe: Recipe) -> None:
-        recipe = replace(recipe, dtype=hardware.usable_dtype(recipe.dtype, world.device))
+        recipe = replace(recipe, dtype=hardware.usable_dtype(recipe.dtype, world))
         self.world, self.model, self.recipe = world, model, recipe
         self.steps_done = 0
         self.last_step: int | None = None  # with sync_every, this step ends a round too
@@ -69,9 +69,13 @@ class Trainer:
         self._scaler = torch.GradScaler(world.device.type, enabled=self._dtype == torch.float16)
 
         self._spread(recipe.parallelism)
-        self.optimizer = optimizers.create(
-            model, recipe.optimizer, betas=recipe.betas, weight_decay=recipe.weight_decay, dtype=self._dtype
-        )
+        if recipe.optimizer == "muon":
+            arithmetic = optimizers.MuonArithmetic(self._dtype, self._timer)
+            self.optimizer = optimizers.muon(model, arithmetic, betas=recipe.betas, weight_decay=recipe.weight_decay)
+        else:
+            self.optimizer = optimizers.adamw(
+                [*model.parameters()], betas=recipe.betas, weight_decay=recipe.weight_decay
+            )
         log.metrics(parameters=model.count_parameters(), ranks=world.size, device=world.device.type, dtype=recipe.dtype)
 
     def _spread(self, how: Parallelism) -> None:
@@ -105,6 +109,8 @@ class Trainer:
             elif how.compress == "bf16" and not how.sync_every:
                 slow_links.send_bfloat16(self._ddp)
         if how.sync_every:
+            if self._peers.size == world.size:
+                log.say("there is one node, so --sync_every saves no traffic: it only adds the outer steps")
             self._outer = slow_links.OuterOptimizer(
                 world, model, lr=how.outer_lr, momentum=how.outer_momentum, dtype=sent_dtype
             )

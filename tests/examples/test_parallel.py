@@ -170,8 +170,25 @@ def test_a_save_that_fails_or_is_cut_short_leaves_the_last_whole_one(start, give
     [save] = (job.folders[0] / SHARDS).iterdir()
     shutil.copytree(save, save.with_name("step3-0000"), ignore=shutil.ignore_patterns("index.pt"))
     give("full", SHARDS, "a file, where the folder should be")
-    start(f"{TRAIN} --parallel fsdp --steps 3", "a", "full").fails("cannot write .* on rank 1")
+    endless = f"{TRAIN} --parallel fsdp --steps 1000000 --checkpoint_every 40"
+    failing = start(endless, "a", "full")
+    failing.fails("cannot write .* on rank 1")
+    assert max(failing.values()) < 80  # it did not wait for the next save
     assert list(start(f"{command} 3", "a", "b").succeeds().values()) == [3]
+
+
+@slow
+def test_merging_does_not_replace_a_newer_file(start):
+    start(f"{TRAIN} --parallel fsdp --steps 1", "a").succeeds()
+    [folder] = start(f"{TRAIN} --resume --steps 2", "a").succeeds().folders
+    start(f"merge_shards.py {SHARDS}", "a").fails("is newer than .* --out")
+    start(f"merge_shards.py {SHARDS} --out old.pt", "a").succeeds()
+    assert [checkpoint.load(folder / name)["step"] for name in ("old.pt", CHECKPOINT)] == [1, 2]
+
+
+@slow
+def test_muon_puts_each_sharded_matrix_together_once(start):
+    assert "collectives=4\n" in start("../tests/examples/count_collectives.py", "a", "b").succeeds().output()
 
 
 @slow
@@ -185,6 +202,8 @@ def test_hsdp_refuses_nodes_of_different_sizes(start):
         ("float32", {"parallel": "hsdp", "sync_every": 8}, "--sync_every needs the whole model"),
         ("float32", {"parallel": "fsdp", "compress": "powersgd"}, "powersgd cannot work with --parallel fsdp"),
         ("float32", {"sync_every": 8, "compress": "powersgd"}, "powersgd cannot work with --sync_every"),
+        ("float32", {"outer_lr": 1.0}, "--outer_lr does nothing without --sync_every"),
+        ("float32", {"compress": "bf16", "powersgd_rank": 1}, "--powersgd_rank does nothing without --compress"),
         ("float16", {"compress": "powersgd"}, "float16's overflows"),
     ],
 )

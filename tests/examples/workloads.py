@@ -9,7 +9,7 @@ SHAPE = "--preset tiny --layers 1 --heads 2 --width 16 --context 8"
 # train.py, for any number of ranks up to four. Like a Workload, it never leaves its warm-up.
 TRAIN = f"train.py {SHAPE} --feed_forward 32 --global_batch_size 12 --log_every 1"
 TRAIN += " --learning_rate 2000 --warmup_steps 1000000"
-CHECKPOINT, SHARDS = "ckpt/shakespeare_transformer.pt", "ckpt/shakespeare_transformer.shards"
+CHECKPOINT, SHARDS = "ckpt/shakespeare_transformer.pt", "ckpt/shards/shakespeare_transformer"
 
 
 @dataclass
