@@ -139,14 +139,12 @@ def crash(settings):
         check(len(steps) == 4, f"the ranks said:\n{output}")
         return max(steps) - crashed
 
-    # torchrun's workers would otherwise find the last attempt's addresses in the store that they share with it.
-    restarting = f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 {_DDP} crash"
     with filled_lab() as lab:
         warm_up(lab, _DDP, "--restarts", "1")
         ours, theirs = interleave(
             settings.repeats,
             lambda: recovery(with_spin(lab, f"{_DDP} crash", "--restarts", "1")),
-            lambda: recovery(by_hand(lab, restarting, "--max-restarts=1")),
+            lambda: recovery(by_hand(lab, f"timeout 60 {_DDP} crash", "--max-restarts=1")),
         )
     work = "a worker's crash to the next step, `--warm`, 2 nodes"
     yield Row(work, "s", ours, "torchrun --max-restarts", theirs, ratio_at_most(0.35))

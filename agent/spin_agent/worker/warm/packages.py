@@ -6,7 +6,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Collection
+    from typing import Callable, Collection
 
 _STANDARD = os.path.dirname(os.__file__)
 
@@ -31,12 +31,12 @@ def is_among(module: str, names: Collection[str]) -> bool:
     return f"{module}.".startswith(tuple(f"{name}." for name in names))
 
 
-def shadowing(names: Collection[str], folders: Collection[str]) -> str | None:
-    """A file in one of these folders of sys.path that importing one of `names` would find now."""
+def shadowing(is_sought: Callable[[str], bool], folders: Collection[str]) -> str | None:
+    """A file in one of these folders of sys.path that an import of a sought name would find now."""
     from _frozen_importlib_external import PathFinder
 
     for folder in filter(os.path.isdir, map(os.path.abspath, folders)):
-        for name in {entry.partition(".")[0] for entry in os.listdir(folder)}.intersection(names):
+        for name in filter(is_sought, {entry.partition(".")[0] for entry in os.listdir(folder)}):
             spec = PathFinder.find_spec(name)
             if spec and spec.origin and os.path.abspath(spec.origin).startswith(f"{folder}/"):
                 return spec.origin

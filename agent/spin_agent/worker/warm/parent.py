@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -11,7 +12,7 @@ import signal
 import socket
 import stat
 import sys
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 from . import packages, reaper, wire, worker
 from .guards import FIRST_OWN_DESCRIPTOR
@@ -29,6 +30,7 @@ class Parent:
         for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python itself ignores those two
             if signal.getsignal(number) == signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        atexit.register(worker.end_launcher)  # before any import, so that it runs after their handlers
         self._steps: list[Step] = []
         self._files = {sys.executable: _identity(sys.executable)}
         self._listings = {folder: _listing(folder) for folder in self._path if packages.is_installed(folder)}
@@ -81,8 +83,10 @@ class Parent:
         os._exit(0)
 
     def _refusal(self, request: dict[str, Any]) -> dict[str, Any] | None:
-        sought = {name for name in sys.modules if "." not in name}.union(*(step.missing for step in self._steps))
-        sought.difference_update(request["modules"])
+        def sought(name: str) -> bool:
+            is_loaded = name in sys.modules or any(step.has_sought(name) for step in self._steps)
+            return is_loaded and name not in request["modules"]
+
         if change := self._change(request["env"], sought):
             return {"refused": change, "is_outdated": True}
         if file := packages.shadowing(sought, [folder for folder in sys.path if folder not in self._path]):
@@ -90,7 +94,7 @@ class Parent:
         obstacle = reaper.obstacle(request)
         return {"refused": obstacle, "is_outdated": False} if obstacle else None
 
-    def _change(self, env: dict[str, str], sought: set[str]) -> str | None:
+    def _change(self, env: dict[str, str], sought: Callable[[str], bool]) -> str | None:
         for step in self._steps:
             if name := step.differing(env, at_start=True):
                 return f"{name} has changed, and {step.name} reads it when it is imported"

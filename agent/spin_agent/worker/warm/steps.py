@@ -27,8 +27,8 @@ class Step:
         `late` are those of them that may differ in another worker, at a point where that could not start again.
         """
         self.name = name
-        self.modules: list[str] = []
-        self.missing: set[str] = set()  # top-level modules that it looked for in vain
+        self.modules: set[str] = set()
+        self._missing: set[str] = set()  # top-level modules that it looked for in vain
         self.added_paths: list[str] = []
         self._env, self._secrets, self._changed, self._late = env, secrets, set(changed), set(late)
         self._read: set[str] = set()
@@ -48,8 +48,8 @@ class Step:
                     importlib.import_module(self.name)
             except BaseException as error:
                 refuse(f"its import raised {error!r}")
-        self.missing, self._draws = guard.missing, guard.draws
-        self.modules = [name for name in sys.modules if name not in modules]
+        self._missing, self._draws = guard.missing, guard.draws
+        self.modules = sys.modules.keys() - modules
         self.added_paths = [path for path in sys.path if path not in paths]
         names = {*self._env, *os.environ}
         self._wrote = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._env.get(name)}
@@ -74,6 +74,9 @@ class Step:
         for _ in range(self._draws):
             random.getrandbits(32)
         after_fork.reread_rank(self.modules)
+
+    def has_sought(self, name: str) -> bool:
+        return name in self.modules or name in self._missing
 
     def files(self) -> list[str]:
         specs = (getattr(sys.modules.get(name), "__dict__", {}).get("__spec__") for name in self.modules)

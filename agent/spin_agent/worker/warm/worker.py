@@ -16,6 +16,7 @@ from .steps import Step
 
 _HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _watch: _Watch | None = None
+_launchers_code: int | None = None
 
 
 class _WatchedSpec(importlib.machinery.ModuleSpec):
@@ -57,7 +58,7 @@ class _Watch:
             if name := step.differing(os.environ, at_start=False):
                 self._start_again(f"the program sets {name} anew before it imports {step.name}")
             added = [folder for folder in sys.path if folder not in self._known_paths]
-            if file := packages.shadowing({*step.modules, *step.missing}, added):
+            if file := packages.shadowing(step.has_sought, added):
                 self._start_again(f"the program has put {file} ahead of the installed module")
             step.replay()
 
@@ -83,16 +84,17 @@ def take_path(request: dict[str, Any]) -> None:
 
 
 def run(request: dict[str, Any], steps: list[Step]) -> None:
-    global _watch
+    global _watch, _launchers_code
     _become(request)
     after_fork.reset_libraries()
     _customize(request)
     rendezvous.start()
     sys.meta_path.insert(0, observer := Observer(request["offer"]))
     _watch = _Watch(request, steps, observer)
-    main, kind, target = vars(sys.modules["__main__"]), request["kind"], request["target"]
+    code: object = None
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
+        main, kind, target = vars(sys.modules["__main__"]), request["kind"], request["target"]
         if kind == "-m":
             import runpy
 
@@ -104,11 +106,25 @@ def run(request: dict[str, Any], steps: list[Step]) -> None:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
-    except SystemExit:
+        code = 0
+    except SystemExit as error:
+        code = error.code or 0
         raise
     except BaseException as error:
+        code = 1 if isinstance(error, Exception) else None
         _report_from(error.__traceback__ and error.__traceback__.tb_next)
         raise
+    finally:
+        if request["is_launcher"] and isinstance(code, int):
+            _launchers_code = code
+
+
+def end_launcher() -> None:
+    """The last exit handler. Taking torch apart would hold up a restart, and a launcher has no user's objects."""
+    if _launchers_code is not None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_launchers_code)
 
 
 def _become(request: dict[str, Any]) -> None:
