@@ -61,6 +61,21 @@ def test_jobs_are_compared_by_what_differs_and_a_pattern_may_come_afterwards(loc
     assert "is a job, and --best is for a sweep" in world.spin("pull", "--job", "a", "--best", code=2).stderr
 
 
+def test_a_running_trial_on_two_nodes_is_in_top_and_results_and_can_be_fetched(local_world):
+    world, gate = local_world, Gate(local_world)
+    script = f"echo $SPIN_NODE_RANK > out; [ $SPIN_NODE_RANK = 0 ] || echo step=1 loss=$1; {gate.wait}"
+    world.spin("sweep", "-d", "--push", "--all", "--name", "s", "-p", "lr=7,8", *sh(script), "sh", "{lr}")
+    wait_until(lambda: ["loss", "7"] in [line.split()[:2] for line in world.spin("top", "s").stdout.splitlines()], "it")
+    found = world.json("results")["trials"]
+    assert [(one["state"], one["metrics"]) for one in found] == [("running", {"loss": 7}), ("queued", {})]
+    assert "no trial has printed 'val_loss' yet" in world.spin("results", "--by", "val_loss").stderr
+    gate.open()
+    world.spin("wait", "s")
+    world.spin("pull", "s", "--best", "--by", "loss", "--max")
+    pulled = {"/".join(path.parts[-3:]): path.read_text() for path in world.project.glob("spin-out/**/out")}
+    assert pulled == {"lr=8/node0/out": "0\n", "lr=8/node1/out": "1\n"}
+
+
 def test_jobs_shows_the_latest_loss(local_world):
     gate = Gate(local_world)
     job = local_world.detach("--push", *sh(f"echo step=1 loss=2.5; {gate.wait}; echo step=2 loss=nan"))

@@ -110,6 +110,7 @@ class Frozen:
             source = f"{self._top}/files/{file.content}"
             if not os.path.exists(source):
                 self._mend(path, file)
+            records.remove(target)
             clone(source, target)
             os.chmod(target, file.mode)
             os.utime(target, ns=(file.mtime, file.mtime))
@@ -177,16 +178,12 @@ def content_name(entry: Entry) -> str:
 
 
 def clone(source: str, target: str) -> None:
-    """Copy a file's bytes: by reflink where the disk can, as XFS, Btrfs and ZFS can, and otherwise one by one."""
-    records.remove(target)
-    with open(source, "rb", buffering=0) as old:
-        descriptor = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    """Copy a file's bytes to a new file: by reflink where the disk can, as XFS and Btrfs can."""
+    with open(source, "rb", 0) as old, open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as new:
         try:
-            fcntl.ioctl(descriptor, _FICLONE, old.fileno())
+            fcntl.ioctl(new, _FICLONE, old.fileno())
         except OSError:
-            shutil.copyfile(source, target)
-        finally:
-            os.close(descriptor)
+            shutil.copyfileobj(old, new, manifest.CHUNK_SIZE)
 
 
 def moved_link(top: str, path: str, is_output: bool) -> str | None:
