@@ -30,3 +30,5 @@ arguments = TrainingArguments(
 trainer = Trainer(model, arguments, train_dataset=texts, callbacks=[Probe()])
 trainer.train(resume_from_checkpoint=get_last_checkpoint("ckpt") if os.path.isdir("ckpt") else None)
 probe.finish(model.state_dict())
+trainer.accelerator.wait_for_everyone()
+trainer.accelerator.end_training()
