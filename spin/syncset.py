@@ -285,7 +285,7 @@ class SyncSet:
         from spin.jobs.sweeps.space import factors_of
 
         rules = SweepRules(per_node, among, stop_early, first_rung, maximize)
-        factors = factors_of(params, rows, trials, seed, self._context.reporter.warn)
+        factors = factors_of(command, params, rows, trials, seed, self._context.reporter.warn)
         return Submission(self._context, self._pusher, settings).sweep(command, factors, rules)
 
     def plan_sweep(
@@ -302,7 +302,7 @@ class SyncSet:
         from spin.jobs.sweeps.space import factors_of, planned
 
         warn = self._context.reporter.warn
-        return planned(factors_of(params, rows, trials, seed, warn), command, env or {}, warn)
+        return planned(factors_of(command, params, rows, trials, seed, warn), command, env or {}, warn)
 
     def retry_failed(self, sweep: str | None = None, *, push: bool = False) -> Sweep:
         """Run a sweep's failed trials again, and go on with it. With `push`, on the project as it is now."""

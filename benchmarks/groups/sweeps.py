@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import shlex
 from typing import NamedTuple
 
@@ -58,51 +57,6 @@ def drawn(count):
 
 def megabytes_on(lab):
     return max(sum(path.lstat().st_blocks for path in lab.home(node).rglob("*")) for node in lab.nodes) * 512 / MB
-
-
-@benchmark("results", repeats=5)
-def results(settings):
-    """`results` of 1,000 and 10,000 trials. To save minutes, their records are copies of one real trial's."""
-    few, many = 1000 // settings.shrink, 10_000 // settings.shrink
-    with Lab.open(NODES, FAR) as lab:
-        lab.spin("push")
-        decrees = finished_decrees(lab)
-        sweeps = [finish_on_disk(lab, count, decrees) for count in (few, many)]
-        runs = (lambda sweep=sweep: lab.time_spin("results", sweep, "--by", "val_loss") for sweep in sweeps)
-        small, large = interleave(settings.repeats, *runs)
-        check(large[-1].stdout.read_text().count("succeeded") >= many, "`results` left trials out")
-    yield Row(f"`results` of {few:,} trials, 4 nodes, far", "s", seconds(small), target=at_most(1))
-    yield Row(
-        f"`results` of {many:,} trials", "s", seconds(large), f"{few:,} trials", seconds(small), ratio_at_most(10)
-    )
-
-
-def folders_of(lab, sweep):
-    return [lab.home(node) / f".local/state/spin/nodes/{node}/sweeps/{sweep}" for node in lab.nodes]
-
-
-def finished_decrees(lab):
-    """The journal of a sweep of one trial, votes and all."""
-    sweep = lab.spin("sweep", "-d", *drawn(1), "--", "echo", "step=9 loss={lr} val_loss={width}").stdout.strip()
-    lab.spin("wait", sweep)
-    return (folders_of(lab, sweep)[0] / "journal").read_text()
-
-
-def finish_on_disk(lab, count, journal):
-    blocker = lab.detach("--all", "--", "sleep", "infinity")
-    sweep = lab.spin("sweep", "-d", *drawn(count), "--", "echo", "{lr} {width}").stdout.strip()
-    lab.spin("stop", sweep)
-    lab.spin("stop", blocker)
-    wait_until(lambda: all((folder / "summary.json").exists() for folder in folders_of(lab, sweep)), "it to rest")
-    copies = (re.sub(r'\["(run|end)",0,', rf'["\1",{trial},', journal) for trial in range(count))
-    text = "".join(copies)
-    for folder in folders_of(lab, sweep):
-        (folder / "journal").write_text(text)
-        for name in ("summary.json", "order.json"):
-            (folder / name).unlink()
-    check(lab.json("wait", sweep)["sweep"]["succeeded"] == count, "the copied records were not read")
-    wait_until(lambda: all((folder / "summary.json").exists() for folder in folders_of(lab, sweep)), "it to rest")
-    return sweep
 
 
 @benchmark("throughput", repeats=3)

@@ -61,8 +61,8 @@ def count_trials(sweep: SweepProgress) -> str:
 def sweep_troubles(sweep: SweepProgress) -> list[str]:
     if sweep.paused:
         return [f"its first trials all failed alike: {sweep.paused}"]
-    benched = [f"{node} gets no more trials, since its own fail alike: {why}" for node, why in sweep.benched.items()]
-    return [*benched, *filter(None, [sweep.warning, sweep.first_failure])]
+    excluded = [f"{node} gets no more trials, since its own fail alike: {why}" for node, why in sweep.excluded.items()]
+    return [*excluded, *filter(None, [sweep.warning, sweep.first_failure])]
 
 
 def explain_failure(info: JobInfo) -> list[str]:

@@ -154,9 +154,9 @@ class Catalog:
                 help_once(self._context, spec, nodes, reports, silent)
         self._fetch_full_reports(nodes)
         if self.sweeps:
-            from spin.jobs import sweep_care
+            from spin.jobs import sweep_recovery
 
-            sweep_care.help_once(self._context, self.sweeps.values())
+            sweep_recovery.help_once(self._context, self.sweeps.values())
 
     @property
     def of_interest(self) -> list[JobInfo]:

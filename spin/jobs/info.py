@@ -51,7 +51,7 @@ class SweepProgress:
     stopped: int
     stopped_early: int
     paused: str | None  # the error that its first trials had in common
-    benched: dict[str, str]  # the nodes that get no more trials, and the error that theirs had in common
+    excluded: dict[str, str]  # the nodes that get no more trials, and the error that theirs had in common
     first_failure: str | None  # the trial's name, and its error
     warning: str | None  # why trials may not be starting, or not be stopped early
 

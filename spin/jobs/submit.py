@@ -73,8 +73,8 @@ class Submission:
     def run(self, command: Sequence[str]) -> Job:
         options = self._options(command, Task(""))
         with as_start_errors():
-            if self._is_placed_late(options):
-                return self._queue_for_any(options)
+            if self._is_placed_late(options) and (job := self._queue_for_any(options)):
+                return job
             ranks = self._nodes(None, options)
             self._announce_and_push([(ranks, options)])
             folder = new_id()
@@ -83,7 +83,7 @@ class Submission:
                 return self._handle(self._launch(ranks, options, first=True))
 
     def sweep(self, command: Sequence[str], factors: list[Factor], rules: SweepRules) -> Sweep:
-        from spin.jobs.sweeps.launch import SweepLaunch
+        from spin.jobs.sweeps.launch import SweepLaunch, Unfit
         from spin.jobs.sweeps.space import check_use
         from spin.jobs.sweeps.sweep import Sweep
 
@@ -103,7 +103,20 @@ class Submission:
                 context.reporter.note(f"each trial spans {where}; to give each one of them, use --among")
             self._announce(pool.nodes, [options])
             launch = SweepLaunch(context, self._pusher, pool, options)
-            return Sweep(context, launch.run("sweep", factors, rules.halving(), bool(self._settings.get("push"))))
+            try:
+                spec = launch.run("sweep", factors, rules.halving(), bool(self._settings.get("push")))
+            except Unfit as unfit:
+                raise unfit.error from None
+        if (
+            len(spec["members"]) < 3
+            and context.config.transport in ("openssh", "asyncssh")
+            and not spec["start_at_boot"]
+        ):
+            first = spec["members"][0]
+            context.reporter.note(
+                f"if {first} reboots, the sweep waits for your next command; `start_at_boot: true` avoids that"
+            )
+        return Sweep(context, spec)
 
     def _is_placed_late(self, options: RunOptions) -> bool:
         """Not if files must first be brought to its nodes, or if spares must be given it too."""
@@ -112,14 +125,19 @@ class Submission:
         has_spares = options.restarts and self._context.config.spares
         return options.waits and is_any and not (self._earlier or shares_saves or has_spares or options.gpus_optional)
 
-    def _queue_for_any(self, options: RunOptions) -> Job:
-        from spin.jobs.sweeps.launch import SweepLaunch
+    def _queue_for_any(self, options: RunOptions) -> Job | None:
+        """None if it must be placed now after all, as where the nodes cannot reach each other."""
+        from spin.jobs.sweeps.launch import SweepLaunch, Unfit
         from spin.jobs.sweeps.unplaced import UnplacedJob
 
         pool = pool_of(self._context, selector(self._settings.get("nodes")) or "any")
         self._announce(pool.nodes, [options])
         launch = SweepLaunch(self._context, self._pusher, pool, options)
-        return UnplacedJob(self._context, launch.run("job", [], None, bool(self._settings.get("push"))))
+        try:
+            return UnplacedJob(self._context, launch.run("job", [], None, bool(self._settings.get("push"))))
+        except Unfit as unfit:
+            self._context.reporter.warn(f"the job's nodes are chosen now, and not when they come free: {unfit.error}")
+            return None
 
     def run_tasks(self, names: Sequence[str], arguments: Sequence[str], rerun: bool) -> list[Job]:
         """Start the named tasks, and the needs that they lack. Those that must wait are held by the nodes."""
@@ -151,8 +169,9 @@ class Submission:
                     state = f"is under way as job {earlier[0]['id']}" if earlier else "has succeeded before"
                     where = fold_names(node.name for node in ranks)
                     self._context.reporter.note(f"{name} {state} on {where}; --rerun runs it again")
-            if len(order) == 1 and self._is_placed_late(alone := steps[order[0]][1]):  # a chain shares its nodes' files
-                return [self._queue_for_any(alone)]
+            is_late = len(order) == 1 and self._is_placed_late(steps[order[0]][1])  # a chain shares its nodes' files
+            if is_late and (job := self._queue_for_any(steps[order[0]][1])):
+                return [job]
             return self._start_chain({name: steps[name] for name in order if name in steps}, awaited)
 
     def _start_chain(
@@ -161,6 +180,12 @@ class Submission:
         if len(steps) > 1 and self._settings.get("terminal"):
             raise UsageError(f"-it is for one task, and these would run: {', '.join(steps)}", "Run its needs first.")
         self._announce_and_push(list(steps.values()))
+        if any(options.gpus for _, options in steps.values()):  # then --queue is about those
+            steps.update(
+                (name, (ranks, dataclasses.replace(one, per_node=0, waits=False)))
+                for name, (ranks, one) in list(steps.items())
+                if one.per_node
+            )
         isolate = any(options.isolate for _, options in steps.values())
         folder = new_id()
         saving = list(dict.fromkeys(node for ranks, options in steps.values() if options.checkpoints for node in ranks))

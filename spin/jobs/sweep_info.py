@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Collection
 
 from spin.jobs.conditions import moment
@@ -10,6 +11,8 @@ from spin.jobs.info import Cause, JobInfo, JobNode, JobState, SweepProgress, des
 from spin_agent.shared.jobs import Spec, trial_id
 from spin_agent.shared.sweeps import Order, Summary, TrialRecord, voters_among
 from spin_agent.shared.verdict import STOPPED_EXIT_CODE
+
+_STARTING = 5.0  # seconds within which a node that has room has taken a trial
 
 
 @dataclasses.dataclass
@@ -70,9 +73,9 @@ class SweepView:
             stopped=counts.get("stopped", 0) + (waiting if self.is_stopped else 0),
             stopped_early=counts.get("cut", 0),
             paused=None if self.is_stopped or not waiting else best["paused"],
-            benched=best["benched"],
+            excluded=best["excluded"],
             first_failure=self._first_failure(),
-            warning=(None if self._is_over else self._obstacle()) or self._unheard_metric(),
+            warning=(None if self._is_over else self._obstacle()) or self._missing_metric(),
         )
         busy = {name for run in best["running"] for name in run["nodes"]}
         nodes = [
@@ -83,7 +86,7 @@ class SweepView:
         ]
         info = dataclasses.replace(info, sweep=progress, nodes=nodes, exit_code=None, ended=None)
         if not self._is_over:
-            return dataclasses.replace(info, state="running" if counts else "queued")
+            return dataclasses.replace(info, state="running" if waiting < best["total"] else "queued")
         state: JobState = "paused" if progress.paused else "failed" if progress.failed else "succeeded"
         info = self._ended(
             info, *(("stopped", STOPPED_EXIT_CODE) if self.is_stopped else (state, int(state != "succeeded")))
@@ -97,8 +100,8 @@ class SweepView:
         name = f"{self.spec['name'] or self.spec['id']}.{run['index']}"
         return f"{name} failed on {ending['node'] or run['nodes'][0]}: {ending['error']}"
 
-    def _unheard_metric(self) -> str | None:
-        if not (rule := self.best["unheard_metric"]):
+    def _missing_metric(self) -> str | None:
+        if not (rule := self.best["missing_metric"]):
             return None
         return f"no trial has printed {rule['first_rung']} values of {rule['metric']}, so none can be stopped early"
 
@@ -110,6 +113,9 @@ class SweepView:
                 return f"{name} cannot store its votes: {summary['problem']}"
             if summary["lacks"] == "secrets":
                 return f"{name} waits for the secrets"
+        if not self.best["running"] and time.time() - max(self.best["ended"] or 0, self.spec["submitted"]) > _STARTING:
+            held = "GPUs" if self.spec["gpus"] else "nodes; a sweep with a higher --per-node can run beside them"
+            return f"other jobs have the {held}"
         return None
 
     def _of_job(self, info: JobInfo, silent: Collection[str]) -> JobInfo:

@@ -82,3 +82,14 @@ def test_a_job_that_no_node_has_room_for_costs_no_calls():
     world.nodes["n3"].capacity = 1
     world.nodes["n0"].lose_power()
     assert world.finish().finished[0].nodes == ["n3"]
+
+
+@pytest.mark.parametrize("full", ["n0", "n2", "n3"], ids=["the first", "a voter", "another"])
+def test_the_rest_finish_without_a_node_whose_disk_is_full(full):
+    world = World(0, 4, 20)
+    world.duration = lambda node: 1
+    world.run(1.5)
+    world.nodes[full].is_disk_full = True
+    ledger = world.nodes["n1"].member.ledger
+    assert world.run(60, lambda: ledger.is_at_rest) and ledger.counts["succeeded"] == 20
+    assert world.calls < 1500

@@ -48,11 +48,37 @@ def test_failures_that_differ_or_follow_a_success_do_not_pause_it():
     assert len(differing.finished) == len(later.finished) == 20
 
 
+def test_trials_that_fail_at_once_do_not_pause_a_sweep_whose_others_take_long():
+    sweep = Sweep(100, "abcdefgh")
+    assert sweep.run(lambda trial, node: no_module(trial, node) if trial % 2 else None).paused is None
+    ledger = sweep.run(lambda trial, node: no_module(trial, node) if trial % 2 else ending("succeeded"))
+    assert (ledger.counts["succeeded"], ledger.counts["failed"], ledger.excluded) == (50, 50, {})
+
+
+def test_a_success_lifts_a_pause():
+    sweep = Sweep(20, "abcdef")
+    assert sweep.run(lambda trial, node: no_module(trial, node) if trial < 5 else None).paused
+    assert sweep.run(lambda trial, node: ending("succeeded")).counts["succeeded"] == 15
+
+
 def test_one_broken_node_neither_pauses_the_sweep_nor_eats_its_trials():
     sweep = Sweep(50)
     ledger = sweep.run(lambda trial, node: no_module(trial, node) if node == "a" else None)
-    assert (ledger.paused, list(ledger.benched), len(ledger.finished)) == (None, ["a"], 5)
-    assert len(sweep.run(lambda trial, node: ending("succeeded")).finished) == 50
+    assert (ledger.paused, list(ledger.excluded), len(sweep.ran)) == (None, ["a"], 6)
+    assert sweep.run(lambda trial, node: ending("succeeded")).counts["succeeded"] == 50
+
+
+def test_a_node_that_was_only_unlucky_is_readmitted():
+    sweep = Sweep(30)
+    assert list(sweep.run(lambda trial, node: no_module(trial, node) if trial else None).excluded) == ["b"]
+    ledger = sweep.run(lambda trial, node: no_module(trial, node) if 0 < trial < 6 else ending("succeeded"))
+    assert (ledger.counts["succeeded"], ledger.counts["failed"], ledger.excluded) == (25, 5, {})
+
+
+def test_a_sweep_pauses_when_no_node_can_start_trials_any_more():
+    sweep = Sweep(100)
+    ledger = sweep.run(lambda trial, node: ending("succeeded") if trial < 9 else ending("failed", node, "full", False))
+    assert ledger.paused == "full" and ledger.waiting > 60
 
 
 def test_a_retry_goes_on_with_the_untried_before_the_failed():
@@ -78,28 +104,36 @@ def test_a_trial_that_keeps_taking_its_node_down_fails_in_the_end():
     assert sweep.ran.count(1) == MOST_LOSSES and ledger.finished[1].state == "failed"
 
 
+def behind(values, running, maximize):
+    """`values` are by rung, then by trial."""
+    ledger = Ledger(0, None)
+    ledger.apply([["rung", trial, rung, value] for rung in values for trial, value in values[rung].items()])
+    return halving.behind(ledger.rungs, running, maximize)
+
+
 def test_values_are_taken_at_growing_rungs():
     assert halving.at_rungs(list(range(1, 20)), 2) == [2, 6, 18]
     assert halving.at_rungs([1.0], 2) == []
+    assert halving.at_rungs([3.0, 2.0, math.nan], 2) == [2.0, math.nan]
 
 
 def test_only_the_best_third_goes_on():
     rungs = {0: dict(enumerate([5.0, 1.0, 4.0, 2.0, 3.0, 2.0]))}
-    assert halving.behind(rungs, range(6), maximize=False) == [0, 2, 4]  # a tie is not behind
-    assert halving.behind(rungs, [0, 1, 2], maximize=True) == [1]
-    assert halving.behind({0: {0: 1.0, 1: 9.0}}, [0, 1], maximize=False) == []  # too few to tell
+    assert behind(rungs, range(6), maximize=False) == [0, 2, 4]  # a tie is not behind
+    assert behind(rungs, [0, 1, 2], maximize=True) == [1]
+    assert behind({0: {0: 1.0, 1: 9.0}}, [0, 1], maximize=False) == []  # too few to tell
 
 
 def test_a_trial_is_judged_by_its_highest_rung_and_nan_is_last():
     rungs = {0: {0: 9.0, 1: 1.0, 2: 2.0, 3: math.nan}, 1: {0: 0.5}}
-    assert halving.behind(rungs, [0, 3], maximize=False) == [3]
-    assert halving.behind({0: {0: math.nan}}, [0], maximize=True) == [0]
+    assert behind(rungs, [0, 3], maximize=False) == [3]
+    assert behind({0: {0: math.nan}}, [0], maximize=True) == [0]
 
 
 def test_the_lowest_rungs_of_a_long_run_do_not_count():
     rungs = {rung: {0: 1.0, 1: 2.0} for rung in range(6)}
     rungs[1][2] = rungs[2][3] = 9.0
-    assert halving.behind(rungs, [2, 3], maximize=False) == [3]
+    assert behind(rungs, [2, 3], maximize=False) == [3]
 
 
 def test_halving_finds_one_of_the_best_three_in_half_the_steps():
@@ -109,7 +143,7 @@ def test_halving_finds_one_of_the_best_three_in_half_the_steps():
         floors = [rng.uniform(1, 3) for _ in range(27)]
         for trial, floor in enumerate(floors):
             curve = []
-            while len(curve) < 20 and not halving.behind(rungs, [trial], maximize=False):
+            while len(curve) < 20 and not behind(rungs, [trial], maximize=False):
                 curve.append(floor + 2 / (len(curve) + 1) + rng.gauss(0, 0.03))
                 for rung, value in enumerate(halving.at_rungs(curve, 2)):
                     rungs.setdefault(rung, {})[trial] = value

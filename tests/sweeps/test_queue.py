@@ -28,6 +28,13 @@ def test_a_job_for_any_node_goes_to_the_one_that_comes_free(syncset, local_world
     assert len(syncset.clean(older_than=0).removed) == 5 and syncset.jobs().jobs == []
 
 
+def test_where_the_nodes_differ_a_job_for_any_node_is_placed_at_once(local_world):
+    local_world.write({"a": "1"})
+    local_world.spin("push", "--nodes", "0")
+    done = local_world.spin("run", "--nodes", "any", "--queue", "--", "cat", "a")
+    assert done.stdout == "[node0] 1\n" and "chosen now" in done.stderr
+
+
 def test_queued_jobs_hold_no_thread_and_outlast_their_agent(own_world):
     world = own_world(1, kind=LocalCluster, installed=False)
     gate, log = Gate(world), world.project.with_suffix(".log")

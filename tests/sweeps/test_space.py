@@ -9,9 +9,9 @@ from spin.jobs.sweeps.space import factors_of, planned
 from spin_agent.shared.trial_commands import filled_command
 
 
-def trials(params=None, rows=None, count=None, seed=None, warnings=None):
+def trials(params=None, rows=None, count=None, seed=None, warnings=None, command=("x",)):
     warn = [].append if warnings is None else warnings.append
-    return [one.params for one in planned(factors_of(params, rows, count, seed, warn), ["x"], {}, [].append)]
+    return [one.params for one in planned(factors_of(command, params, rows, count, seed, warn), command, {}, [].append)]
 
 
 def values(text, **options):
@@ -94,9 +94,31 @@ def test_in_shell_text_a_value_is_still_only_a_value(value):
     assert output.decode() == f"<{value}>" * 3 + f"<it's {value}><\"{value}>"
 
 
+@pytest.mark.parametrize(
+    ("command", "is_text"),
+    [
+        ("env A=1 bash -ceo pipefail {x}", True),
+        ("bash -c -o pipefail {x}", True),
+        ("flock f -c {x}", True),
+        ("bash run.sh -c {x}", False),
+        ("sh -c true {x}", False),
+        ("python t.py --mode script -batchsize {x}", False),
+    ],
+)
+def test_only_a_shells_own_text_is_taken_for_shell_text(command, is_text):
+    assert filled_command(command.split(), {"x": "a; b"})[-1] == ('"${SPIN_PARAM_X}"' if is_text else "a; b")
+
+
+@pytest.mark.parametrize("script", ['echo "$(f {x})"', "cat <<E\n{x}\nE", "# don't\nf {x}"])
+def test_where_its_quotes_cannot_be_told_only_a_plain_value_is_accepted(script):
+    assert trials({"x": "1e-3"}, command=["sh", "-c", script])
+    with pytest.raises(UsageError, match="SPIN_PARAM_X"):
+        trials({"x": "a b"}, command=["sh", "-c", script])
+
+
 def test_an_unused_parameter_is_a_warning():
     warnings = []
-    factors = factors_of(dict.fromkeys("abcd", "1"), None, None, None, warnings.append)
+    factors = factors_of(["x"], dict.fromkeys("abcd", "1"), None, None, None, warnings.append)
     planned(factors, ["sh", "-c", "x {a} $SPIN_PARAM_B"], {"C": "{c}"}, warnings.append)
     assert warnings == ["the command has no {d}; trials get it only as $SPIN_PARAM_D"]
 
@@ -135,6 +157,20 @@ def test_a_table_that_is_unclear_is_refused(tmp_path, data, message):
     (tmp_path / "t.csv").write_bytes(data)
     with pytest.raises(UsageError, match=message):
         trials(rows=tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x\nhello, world\n64,64\n", ["hello, world", "64,64"]),
+        ("My runs\nx\n0.1\n", ["0.1"]),
+        ("Runs, March\nx,opt\nbert,adam\n", ["bert"]),
+        ("#,x\n1,a\n", ["a"]),
+    ],
+)
+def test_the_commands_placeholders_settle_an_unclear_table(tmp_path, text, expected):
+    (tmp_path / "t.csv").write_text(text)
+    assert [one["x"] for one in trials(rows=tmp_path / "t.csv", command=["f", "{x}"])] == expected
 
 
 def test_a_decimal_comma_is_kept_and_pointed_out(tmp_path):

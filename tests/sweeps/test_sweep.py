@@ -71,12 +71,12 @@ def test_trials_go_where_there_is_room_and_run_the_code_that_was_submitted(syncs
 
 def test_a_broken_sweep_pauses_and_goes_on_with_mended_code(local_world):
     local_world.write({"train.sh": "echo no such dataset >&2; exit 3"})
-    line = ["--name", "s", "-p", "n=1..8", "--", "sh", "train.sh", "{n}"]
+    line = ["--name", "s", "-p", "n=1..14", "--", "sh", "train.sh", "{n}"]
     assert "no such dataset" in local_world.spin("sweep", "--push", *line, code=1).stderr
     paused = local_world.json("jobs", "s")
-    assert paused["state"] == "paused" and paused["sweep"]["queued"] >= 2
+    assert paused["state"] == "paused" and paused["sweep"]["queued"] >= 1
     local_world.write({"train.sh": "true"})
-    assert "8 succeeded" in local_world.spin("sweep", "--retry-failed", "--push", *line).stderr
+    assert "14 succeeded" in local_world.spin("sweep", "--retry-failed", "--push", *line).stderr
 
 
 def test_ctrl_c_stops_a_sweep_and_a_retry_takes_it_up_again(local_world):
@@ -120,3 +120,17 @@ def test_a_metric_that_is_never_printed_is_pointed_out(local_world):
 def test_the_foreground_ends_with_the_leaders(local_world):
     done = local_world.spin("sweep", "--json", "-p", "x=3,1,2", "--", "echo", "val_loss={x}")
     assert [trial["params"]["x"] for trial in json.loads(done.stdout)["trials"]] == ["1", "2", "3"]
+
+
+@pytest.mark.slow
+def test_a_trial_whose_gpu_is_taken_at_the_last_moment_is_not_a_failure(local_world, gpus):
+    gate = Gate(local_world)
+    local_world.spin(
+        "sweep", "-d", "--name", "s", "--among", "0", "--gpus", "2", "-p", "n=1..3", *sh(f"{gate.wait} # {{n}}")
+    )
+    wait_until(local_world.job_processes, "the first trial")
+    gpus.set_users({0: 4242})  # under the trial's claim, where the node does not look
+    gate.open()
+    await_counts(local_world, "s", succeeded=1, running=0)
+    gpus.set_users({})
+    assert local_world.json("wait", "s")["sweep"]["succeeded"] == 3

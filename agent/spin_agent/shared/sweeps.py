@@ -86,9 +86,9 @@ class Summary(TypedDict):
     running: list[TrialRecord]
     stopped: bool
     paused: str | None  # the error that the first trials had in common
-    benched: dict[str, str]  # nodes that get no more trials, and why
+    excluded: dict[str, str]  # nodes that get no more trials, and why
     first_failure: TrialRecord | None
-    unheard_metric: Halving | None  # trials have succeeded, and none has reached the first rung
+    missing_metric: Halving | None  # trials have succeeded, and none has reached the first rung
     at_rest: bool  # nothing runs, and nothing will start unless it is retried
     ended: float | None
     only_trial: TrialRecord | None  # of the kind "job"

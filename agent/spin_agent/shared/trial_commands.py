@@ -6,11 +6,10 @@ import re
 from typing import Collection, Mapping, Sequence
 
 from spin_agent.shared.jobs import Spec
-from spin_agent.shared.shell_text import shell_text_positions
+from spin_agent.shared.shell_text import shell_text_position
 
 SPIN_VARIABLE = r"\$\{?SPIN_(NNODES|NODE_RANK|MASTER_ADDR|MASTER_PORT|NPROC_PER_NODE)"
 _PLACEHOLDER = r"(?<!\$)\{([^{}]+)\}"  # `${lr}` belongs to a shell, or to Hydra
-_PLAIN = r"[A-Za-z0-9_.,:/+=@%-]+"  # means the same to a shell inside and outside quotes
 
 
 def variable_of(name: str) -> str:
@@ -18,14 +17,30 @@ def variable_of(name: str) -> str:
 
 
 def used_in(texts: Collection[str], names: Collection[str]) -> set[str]:
-    placeholders = {name for text in texts for name in re.findall(_PLACEHOLDER, text)}
+    placeholders = placeholders_in(texts)
     words = {word for text in texts for word in re.findall(r"SPIN_PARAM_\w+", text)}
     return {name for name in names if name in placeholders or variable_of(name) in words}
 
 
+def placeholders_in(texts: Collection[str]) -> set[str]:
+    return {name for text in texts for name in re.findall(_PLACEHOLDER, text)}
+
+
+def needing_plain_values(command: Sequence[str]) -> set[str]:
+    """The placeholders in shell text whose quoting cannot be told, as in a here-document or in `$(...)`."""
+    text = "" if (script := shell_text_position(command)) is None else command[script]
+    intricate = re.search(r"<<|\$\(|\$'|`|(^|\s)#", text)
+    return placeholders_in([text[intricate.start() :]]) if intricate else set()
+
+
+def is_plain(value: str) -> bool:
+    """Whether it means the same to a shell inside and outside quotes."""
+    return bool(re.fullmatch(r"[A-Za-z0-9_.,:/+=@%-]+", value))
+
+
 def filled_command(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
-    scripts = shell_text_positions(command)
-    return [_filled(text, values, at in scripts) for at, text in enumerate(command)]
+    script = shell_text_position(command)
+    return [_filled(text, values, at == script) for at, text in enumerate(command)]
 
 
 def with_parameters(spec: Spec, index: int, values: Mapping[str, str]) -> Spec:
@@ -42,7 +57,7 @@ def _filled(text: str, values: Mapping[str, str], is_shell_text: bool) -> str:
     def value(match: re.Match[str]) -> str:
         if match[1] not in values:
             return match[0]
-        if is_shell_text and not re.fullmatch(_PLAIN, values[match[1]]):
+        if is_shell_text and not is_plain(values[match[1]]):
             return _reference(variable_of(match[1]), text[: match.start()])
         return values[match[1]]
 

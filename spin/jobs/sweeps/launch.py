@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from spin.config import Node, fold_names
@@ -28,6 +28,21 @@ from spin_agent.shared.sweeps import Definition, Factor, Halving, parameters_of,
 from spin_agent.shared.trial_commands import with_parameters
 
 
+class Unfit(Exception):
+    """The nodes cannot take it together. None has been given it."""
+
+    def __init__(self, error: SpinError) -> None:
+        self.error = error
+
+
+@contextlib.contextmanager
+def _nothing_given() -> Iterator[None]:
+    try:
+        yield
+    except SpinError as error:
+        raise Unfit(error) from None
+
+
 class SweepLaunch:
     def __init__(self, context: Context, pusher: Pusher, pool: Pool, options: RunOptions) -> None:
         self._context, self._connections, self._pusher = context, context.connections, pusher
@@ -36,7 +51,8 @@ class SweepLaunch:
     def run(self, kind: Literal["sweep", "job"], factors: list[Factor], halving: Halving | None, push: bool) -> Spec:
         context, nodes = self._context, self._answering()
         reading = None if push else parallel.start(self._pusher.current_snapshot)
-        found = self.preflight(nodes, push)
+        with _nothing_given():
+            found = self.preflight(nodes, push)
         members, git = Members(nodes, [], context.reporter), git_state_of(context.project.root, found.snapshot)
         spec = build_spec(context, members, self._options, found, git)
         spec.update({"size": self._pool.size, "frozen": spec["id"]})
@@ -47,7 +63,8 @@ class SweepLaunch:
             if routes.contacts
         }
         try:
-            devices = self._prepare(nodes, with_parameters(spec, 0, parameters_of(factors, 0)) if factors else spec)
+            with _nothing_given():
+                devices = self._prepare(nodes, with_parameters(spec, 0, parameters_of(factors, 0)) if factors else spec)
             workers, patterns = [node.name for node in nodes if devices[node]], list(context.config.metrics)
             definition = Definition(
                 kind=kind, spec=spec, workers=workers, factors=factors, halving=halving, patterns=patterns
@@ -81,10 +98,7 @@ class SweepLaunch:
 
     def _answering(self) -> list[Node]:
         linked = parallel.each(self._pool.nodes, self._connections.link)
-        if len(linked.values) < self._pool.size:
-            raise combine(linked.errors.values())
-        for node, error in linked.errors.items():
-            self._context.reporter.warn(f"{node.name} is passed over: {error.cause}")
+        self._pass_over(self._pool.nodes, linked.errors)
         return list(linked.values)
 
     def _params(self, node: Node, nodes: Sequence[Node]) -> NodeParams:
@@ -101,23 +115,24 @@ class SweepLaunch:
             example: Spec = {**first, "members": members, "master_addresses": {node.name: address}}
             return self._connections.call(node, sweeps.prepare_sweep(example=example, params=self._params(node, nodes)))
 
-        replies = parallel.each(nodes, prepare).all()
-        self._check_room(replies)
+        answers = parallel.each(nodes, prepare)
+        replies = answers.values
+        short = {node: SpinError(*why, nodes=[node.name]) for node in replies if (why := replies[node]["shortage"])}
+        self._pass_over(nodes, {**answers.errors, **short})
         report_warnings(self._context.reporter, {node: reply["warnings"] for node, reply in replies.items()})
         if unseen := dict.fromkeys(path for reply in replies.values() for path in reply["unseen"]):
             self._context.reporter.note(
                 f"each run has a copy of the snapshot, and will not see {name_some(unseen)}; "
                 "list what it needs under `shared:`"
             )
-        return {node: reply["devices"] for node, reply in replies.items()}
+        return {node: replies[node]["devices"] if node in replies else [] for node in nodes}
 
-    def _check_room(self, replies: Mapping[Node, sweeps.Prepared]) -> None:
-        short = {node: reply["shortage"] for node, reply in replies.items() if reply["shortage"]}
-        if len(replies) - len(short) < self._pool.size:
-            raise combine(SpinError(*why, nodes=[node.name]) for node, why in short.items())
-        for cause in dict.fromkeys(cause for cause, _ in short.values()):
-            names = fold_names(node.name for node, why in short.items() if why[0] == cause)
-            self._context.reporter.note(f"{names} is passed over: {cause}")
+    def _pass_over(self, nodes: Sequence[Node], errors: Mapping[Node, SpinError]) -> None:
+        if len(nodes) - len(errors) < self._pool.size:
+            raise combine(errors.values())
+        for cause in dict.fromkeys(error.cause for error in errors.values()):
+            names = fold_names(node.name for node, error in errors.items() if error.cause == cause)
+            self._context.reporter.warn(f"{names} is passed over: {cause}")
 
     def _abandon(self, nodes: Sequence[Node], spec: Spec) -> None:
         request = sweeps.abandon_sweep(sweep=spec["id"], workdir=spec["workdir"])

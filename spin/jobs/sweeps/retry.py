@@ -5,7 +5,7 @@ from __future__ import annotations
 from spin.config import fold_names
 from spin.core.parallel import each
 from spin.errors import SpinError, UsageError
-from spin.jobs import secrets, sweep_care
+from spin.jobs import secrets, sweep_recovery
 from spin.jobs.catalog import Catalog
 from spin.jobs.git import git_state_of
 from spin.jobs.options import RunOptions
@@ -26,7 +26,7 @@ def retry_failed(context: Context, pusher: Pusher, reference: str | None, push: 
     if not found.sweep:
         raise UsageError(f"{found.name or found.id} is a job, and not a sweep", "Name the sweep with --name.")
     view, spec = catalog.sweeps[found.id], catalog.specs[found.id]
-    if not (found.sweep.failed or found.sweep.paused or found.sweep.benched or view.is_stopped):
+    if not (found.sweep.failed or found.sweep.stopped or found.sweep.paused or found.sweep.excluded or view.is_stopped):
         context.reporter.note(f"no trial of {found.name or found.id} has failed")
         return Sweep(context, spec)
     if view.is_stopped and not view.best["at_rest"]:
@@ -45,6 +45,6 @@ def retry_failed(context: Context, pusher: Pusher, reference: str | None, push: 
         context.connections.call_each(nodes, sweeps.freeze_for_sweep(sweep=found.id, code=order["code"])).all()
         if absent := set(spec["members"]) - view.summaries.keys():
             context.reporter.warn(f"{fold_names(absent)} does not have this code, and gets no more trials")
-    sweep_care.reunite(context, found.id, nodes, values).all()
+    sweep_recovery.reconnect(context, found.id, nodes, values).all()
     each(nodes, lambda node: context.connections.call(node, sweeps.order_sweep(sweep=found.id, order=order))).all()
     return Sweep(context, spec)

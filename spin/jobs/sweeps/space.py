@@ -7,7 +7,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +31,17 @@ class PlannedTrial:
 
 
 def factors_of(
-    parameters: Parameters | None, rows: Rows | None, trials: int | None, seed: int | None, warn: Callable[[str], None]
+    command: Sequence[str],
+    parameters: Parameters | None,
+    rows: Rows | None,
+    trials: int | None,
+    seed: int | None,
+    warn: Callable[[str], None],
 ) -> list[Factor]:
     """Each row is tried with every combination of the parameters. With `trials`, so many are drawn from all that."""
-    table = None if rows is None else _table(rows, warn)
-    axes = {name: _axis(name, given) for name, given in (parameters or {}).items()}
+    check_command(command, {})
+    table = None if rows is None else _table(rows, trial_commands.placeholders_in(command), warn)
+    axes = {name: _axis(name, given, warn) for name, given in (parameters or {}).items()}
     names = [*(table["names"] if table else ()), *axes]
     _check_names(names)
     if trials is None and seed is not None:
@@ -45,7 +51,7 @@ def factors_of(
     else:
         _check_count(trials)
         factors = [Factor(names=names, rows=list(_drawn(table, list(axes.values()), trials, seed or 0, warn)))]
-    if any("\0" in value for factor in factors for row in factor["rows"] for value in row):
+    if any("\0" in value for _, value in _each_value(factors)):
         raise UsageError("a parameter's value holds a NUL character", "No argument can.")
     return factors
 
@@ -62,8 +68,13 @@ def check_use(
     for name in names:
         if name not in used:
             warn(f"the command has no {{{name}}}; trials get it only as ${trial_commands.variable_of(name)}")
+    delicate = trial_commands.needing_plain_values(command)
+    for name, value in _each_value(factors):
+        if name in delicate and not trial_commands.is_plain(value):
+            cause = f"{name}={value!r} cannot be put into that shell text safely"
+            raise UsageError(cause, f'Write "${trial_commands.variable_of(name)}" there in place of {{{name}}}.')
     if not literal and any(re.search(trial_commands.SPIN_VARIABLE, text) for text in command):
-        for value in (value for factor in factors for row in factor["rows"] for value in row):
+        for _, value in _each_value(factors):
             if re.search(trial_commands.SPIN_VARIABLE, value):
                 raise UsageError(
                     f"the value {value!r} would be expanded with the command's own variables", "Add --literal."
@@ -79,9 +90,13 @@ def planned(
     return [PlannedTrial(at, one, trial_commands.filled_command(command, one)) for at, one in enumerate(each)]
 
 
-def _axis(name: str, given: str | Iterable[object]) -> Choices | Interval:
+def _each_value(factors: Sequence[Factor]) -> Iterator[tuple[str, str]]:
+    return (pair for factor in factors for row in factor["rows"] for pair in zip(factor["names"], row, strict=True))
+
+
+def _axis(name: str, given: str | Iterable[object], warn: Callable[[str], None]) -> Choices | Interval:
     if isinstance(given, str):
-        return values.parse(name, given)
+        return values.parse(name, given, warn)
     if isinstance(given, range):
         _check_count(len(given[: MOST_TRIALS + 1]))
     choices = Choices([str(value) for value in given] if isinstance(given, Iterable) else [str(given)])
@@ -90,11 +105,11 @@ def _axis(name: str, given: str | Iterable[object]) -> Choices | Interval:
     return choices
 
 
-def _table(rows: Rows, warn: Callable[[str], None]) -> Factor:
+def _table(rows: Rows, expected: Collection[str], warn: Callable[[str], None]) -> Factor:
     if isinstance(rows, str | os.PathLike):
         from spin.jobs.sweeps.table import read_table
 
-        return read_table(Path(rows), warn)
+        return read_table(Path(rows), expected, warn)
     if not rows or any(row.keys() != rows[0].keys() for row in rows):
         raise UsageError("`rows` must be one or more mappings with the same keys")
     return Factor(names=list(rows[0]), rows=[[str(row[name]) for name in rows[0]] for row in rows])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import queue
 import time
 from collections.abc import Iterable, Iterator
@@ -74,7 +75,7 @@ class Sweep(Job):
         def discover() -> None:
             try:
                 readers = []
-                for _ in self.progress():
+                for _ in itertools.groupby(self.progress(), lambda info: info.sweep):  # whenever the counts change
                     readers += [in_background(read, job) for job in self._new_jobs(shown, query, only_ended=False)]
                 for reader in readers:
                     reader.join()

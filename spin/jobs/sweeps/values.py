@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -74,8 +74,10 @@ class Interval:
         return repr(min(max(float(f"{value:.{digits}g}"), low), high))
 
 
-def parse(name: str, text: str) -> Choices | Interval:
+def parse(name: str, text: str, warn: Callable[[str], None]) -> Choices | Interval:
     parts = [_parse_part(name, part) for part in _split(text)]
+    if odd := [part for part in parts if isinstance(part, str) and (not part or part != part.strip())]:
+        warn(f"{name} has the value {odd[0]!r}, which is passed just so")
     intervals = [part for part in parts if isinstance(part, Interval)]
     if intervals and len(parts) > 1:
         raise UsageError(

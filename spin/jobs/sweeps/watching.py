@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from spin.errors import Gone, SpinError, combine
-from spin.jobs import sweep_care
+from spin.jobs import sweep_recovery
 from spin.jobs.catalog import Catalog
 from spin.transport.connections import retry_pause
 from spin.transport.context import Context
@@ -54,7 +54,7 @@ def order_stop(context: Context, spec: Spec, grace: float | None) -> Catalog:
     if not view.best["at_rest"] or view.best["paused"]:
         nodes = [node for node in members if node.name in view.summaries]
         if view.best["at_rest"]:  # its agents may have gone since, and the new ones listen elsewhere
-            sweep_care.reunite(context, spec["id"], nodes, None)
+            sweep_recovery.reconnect(context, spec["id"], nodes, None)
         request = order_sweep(sweep=spec["id"], order={**view.order, "stop": True, "grace": grace})
         told = context.connections.call_each(nodes, request)
         if not told.values:

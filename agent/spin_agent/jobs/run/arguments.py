@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Mapping, Sequence
 
-from spin_agent.shared.shell_text import shell_text_positions
+from spin_agent.shared.shell_text import SHELLS
 
 _NAMES = "SPIN_NNODES|SPIN_NODE_RANK|SPIN_MASTER_ADDR|SPIN_MASTER_PORT|SPIN_NPROC_PER_NODE"
 _REFERENCE = rf"\$(?:({_NAMES})(?![A-Za-z0-9_])|\{{({_NAMES})\}})"
 
 
 def substitute(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
-    scripts = shell_text_positions(command)
+    scripts = _shell_text_positions(command)
     return [_substituted(text, values, at in scripts) if "$" in text else text for at, text in enumerate(command)]
+
+
+def _shell_text_positions(command: Sequence[str]) -> set[int]:
+    """The positions of TEXT in `sh -c TEXT`, even after a wrapper such as `env` or `uv run`."""
+    positions = set()
+    in_shell = awaits_text = False
+    for at, argument in enumerate(command):
+        if awaits_text and not argument.startswith("-"):
+            positions.add(at)
+            in_shell = awaits_text = False
+        elif in_shell and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", argument):
+            awaits_text = True
+        elif os.path.basename(argument) in (*SHELLS, "su", "flock", "script"):
+            in_shell = True
+    return positions
 
 
 def _substituted(text: str, values: Mapping[str, str], is_shell_text: bool) -> str:

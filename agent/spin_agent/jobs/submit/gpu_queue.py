@@ -25,11 +25,12 @@ from spin_agent.jobs.submit import turns
 from spin_agent.jobs.supervise import claims
 from spin_agent.jobs.supervise.claims import Claim
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import Spec, sweep_of
+from spin_agent.shared.jobs import Spec
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import in_background
 from spin_agent.system.gpus import Device
 
+SHORTAGE = "shortage"  # the code of the error for a job that does not wait
 _TICK = 0.1
 _OTHERS_TICK = 0.6  # while someone else's process is in the way; each look runs nvidia-smi
 _SETTLING = 5.0  # how long a job that does not wait for GPUs waits to learn who is ahead of it
@@ -96,7 +97,7 @@ class QueueEntry:
         facts = [f"{device.label} is held by {users[device.uuid]}" for device in devices if device.uuid in users]
         facts += [f"{other.holder} waits for {other.gpus}" for other in ahead[:3]]
         cause = f"it cannot spare {self.count} of its GPUs: {'; '.join([*facts, *self._supply.remarks])}"
-        return AgentError(cause, "Add --queue to wait for them.")
+        return AgentError(cause, "Add --queue to wait for them.", SHORTAGE)
 
     def endure(self, error: Exception) -> None:
         """Keep the job's place through trouble, which is logged once. If it lasts, the job is refused with it."""
@@ -229,7 +230,7 @@ class GpuQueue:
         return _OTHERS_TICK if hopefuls else _TICK
 
     def _grant(self, entry: QueueEntry) -> bool:
-        users = entry.look(unless_within=_TICK if sweep_of(entry.place[1]) else 0)  # a trial has only just looked
+        users = entry.look()
         with self._lock:
             if entry not in self._entries or entry.granted is None:
                 return True

@@ -31,7 +31,7 @@ from spin_agent.jobs.supervise.claims import Claim
 from spin_agent.jobs.supervise.presence import CANDIDATES
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.shared.errors import AgentError
-from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault, sweep_of
+from spin_agent.shared.jobs import Cause, Contact, Need, State, Verdict, fault
 from spin_agent.shared.operations.outages import Supplies
 from spin_agent.shared.operations.start import CALLED_OFF, OUTDATED, Accepted, Submission
 from spin_agent.shared.paths import NodePaths
@@ -155,7 +155,7 @@ class PendingJob:
                 self._barrier.agree("checked", True, all)
 
         self._accepted["unseen"] = isolation.prepare(workspace, spec, self._submission["shared_folders"], node_paths)
-        if spec["waits"] and not (spec["needs"] or spec["frozen"]):  # a sweep's command has been checked
+        if spec["waits"] and not (spec["needs"] or spec["frozen"]):  # that was done as it was frozen
             self._accepted["warnings"] += rehearsal.check_command(spec, self._params, workspace)
         self._make_entry(workspace)
         for need in spec["needs"] if self._is_rank else ():
@@ -197,9 +197,8 @@ class PendingJob:
         self._folder.create(self.spec)
         self._folder.save(state)
         self._state = state
-        if not sweep_of(self.spec["id"]):  # a sweep places a lost trial again
-            queue_records.write(self._folder, self._submission, own_contact, self._entry.place[0] if self._entry else 0)
-            self._agent.keepalive.hold(self.spec["id"], self._supplies())
+        queue_records.write(self._folder, self._submission, own_contact, self._entry.place[0] if self._entry else 0)
+        self._agent.keepalive.hold(self.spec["id"], self._supplies())
 
     def _supplies(self) -> Supplies:
         params = self._params

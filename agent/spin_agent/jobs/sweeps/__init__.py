@@ -1,5 +1,5 @@
 """Running a sweep's trials, and jobs that are queued for any nodes, on whichever nodes come free.
 
-ledger, planner, halving, member, shares   the decisions, with no I/O
-folder, driver, trial, room, service       what carries them out, in the agent
+member, ledger, planner, failures, halving, shares   the decisions, with no I/O
+service, sweeps, driver, trial, room, folder         what carries them out, in the agent
 """

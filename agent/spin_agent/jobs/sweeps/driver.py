@@ -9,14 +9,16 @@ from typing import Any, Callable, NamedTuple
 
 from spin_agent.jobs import lease
 from spin_agent.jobs.folder import JobFolder
+from spin_agent.jobs.submit import isolation
+from spin_agent.jobs.submit.gpu_queue import SHORTAGE
 from spin_agent.jobs.supervise import shapes
 from spin_agent.jobs.sweeps import summaries
-from spin_agent.jobs.sweeps.folder import Journal, Place, SweepFolder
+from spin_agent.jobs.sweeps.folder import Journal, Membership, SweepFolder
 from spin_agent.jobs.sweeps.ledger import Run
 from spin_agent.jobs.sweeps.member import Member, Status, Timing
 from spin_agent.jobs.sweeps.planner import Report, Rules
 from spin_agent.jobs.sweeps.shares import Want
-from spin_agent.jobs.sweeps.trial import Hooks, Trial
+from spin_agent.jobs.sweeps.trial import Hooks, TrialWatcher
 from spin_agent.links import peers
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, NodeParams, Spec, trial_id
@@ -27,13 +29,24 @@ from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import in_background
 from spin_agent.shared.sweeps import Definition, Order, Summary, parameters_of
 from spin_agent.shared.trial_commands import with_parameters
+from spin_agent.sync.workspace import Workspace
 
 _CALL_TIMEOUT = 5.0
 _TIME_TO_DIE = (
     5.0  # seconds beyond the grace, for a supervisor to notice that its lease has lapsed and for KILL to work
 )
-_REPORT = {"capacity": int, "endings": list, "rungs": list, "round": int, "stop": bool}
-_STATUS = {"length": int, "first": int, "decrees": list, "report": _REPORT, "has_quorum": bool}
+_REPORT = {"capacity": int, "endings": list, "rungs": list, "round": int, "stop": bool, "snapshot": (str, type(None))}
+_OPTIONAL = (dict, type(None))
+_STATUS = {
+    "length": int,
+    "first": int,
+    "decrees": list,
+    "report": _REPORT,
+    "has_quorum": bool,
+    "can_store": bool,
+    "vote": _OPTIONAL,
+    "proposal": _OPTIONAL,
+}
 
 
 class Host(NamedTuple):
@@ -45,16 +58,16 @@ class Host(NamedTuple):
 
 
 class Driver:
-    def __init__(self, host: Host, folder: SweepFolder, place: Place, contacts: dict[str, Contact]) -> None:
+    def __init__(self, host: Host, folder: SweepFolder, membership: Membership, contacts: dict[str, Contact]) -> None:
         """`contacts` are shared with the other sweeps on these nodes, and are kept up to date."""
-        self.folder, self.place, self.definition = folder, place, folder.definition()
+        self.folder, self.membership, self.definition = folder, membership, folder.definition()
         self.spec = spec = self.definition["spec"]
         self.order = folder.order(spec)
         self.supplies: Supplies | None = None
         self.capacity = 0
-        self.line = hash((*place["devices"], spec["gpus"]))  # equal for sweeps that wait for the same thing here
+        self.demand = (*membership["devices"], spec["gpus"])  # equal for sweeps that wait for the same thing here
         self.contacts = contacts
-        self._host, self._me = host, place["params"]["name"]
+        self._host, self._me = host, membership["params"]["name"]
         self._journal = journal = Journal(folder, self.definition)
         self.ledger = journal.ledger
         halving, timing = self.definition["halving"], _timing(self.definition)
@@ -64,13 +77,13 @@ class Driver:
         self._member = Member(rules, timing, self._me, self.ledger, journal.vote, journal.storage, time.monotonic())
         self._is_sweep = self.definition["kind"] == "sweep"
         self._lease = lease.read(host.node_paths.jobs, folder.id)
-        self._trials: dict[tuple[int, int], Trial] = {}  # by trial and run
+        self._trials: dict[tuple[int, int], TrialWatcher] = {}  # by trial and run
         self._calls = 0
         self.is_busy = True  # whether it must take a step now and then
 
     @property
     def lacks_supplies(self) -> bool:
-        return self.supplies is None and bool(self.spec["secrets"] or self.place["params"]["has_given_env"])
+        return self.supplies is None and bool(self.spec["secrets"] or self.membership["params"]["has_given_env"])
 
     @property
     def is_at_rest(self) -> bool:
@@ -82,10 +95,10 @@ class Driver:
 
     def want(self) -> Want:
         ledger, spec = self.ledger, self.spec
-        can_take = ledger.is_placing and self._member.has_quorum and self._me not in ledger.benched
+        can_take = ledger.is_placing and self._member.has_quorum and self._me not in ledger.excluded
         can_take = can_take and not (self.is_stopped or self.lacks_supplies)
         runs = len(ledger.on(self._me)) + (ledger.waiting if can_take else 0)
-        return Want(self.folder.id, self.place["devices"], spec["gpus"] or 1, min(runs, spec["per_node"] or runs))
+        return Want(self.folder.id, self.membership["devices"], spec["gpus"] or 1, min(runs, spec["per_node"] or runs))
 
     def summary(self) -> Summary:
         summary = summaries.summarise(self.definition, self.ledger, self.order, self._me)
@@ -131,15 +144,21 @@ class Driver:
         return {"status": self._member.status_for(sender), "secrets": secrets}
 
     def _call(self, name: str, status: Status) -> None:
-        params, reply = self.place["params"], None
-        token = self.spec["token"] if self.lacks_supplies and not params["has_given_env"] else None  # asks for secrets
+        params, reply = self.membership["params"], None
+        wants_secrets = self.lacks_supplies and not params["has_given_env"]
         try:
             with contextlib.suppress(OSError, AgentError, RuntimeError):
                 own = self.contacts[self._me]
-                arguments = {"sweep": self.folder.id, "sender": own, "status": status, "token": token}
+                arguments = {
+                    "sweep": self.folder.id,
+                    "sender": own,
+                    "status": status,
+                    "token": self.spec["token"],
+                    "wants_secrets": wants_secrets,
+                }
                 credentials = peers.credentials(params["pem"] or "")
                 found = peers.call(credentials, self.contacts[name], _CALL_TIMEOUT, "sweep", **arguments)
-                shapes.check(found, {"status": _STATUS, "secrets": (dict, type(None))})
+                shapes.check(found, {"status": _STATUS, "secrets": _OPTIONAL})
                 reply = found
         finally:
             with self._host.lock:
@@ -151,14 +170,14 @@ class Driver:
                 self._host.lock.notify_all()
 
     def _report(self) -> Report:
-        trials, order, rungs = self._trials.items(), self.order, self.ledger.rungs
+        trials, order = self._trials.items(), self.order
         return Report(
             capacity=0 if self.is_stopped or self.lacks_supplies else self.capacity,
             endings=[(index, run, trial.ending) for (index, run), trial in trials if trial.ending],
             rungs=[
                 (index, run, trial.rungs)
                 for (index, run), trial in trials
-                if trial.rungs and index not in rungs.get(len(trial.rungs) - 1, ())
+                if trial.rungs and not self.ledger.has_rung(index, len(trial.rungs) - 1)
             ],
             round=order["round"],
             stop=order["stop"],
@@ -181,7 +200,9 @@ class Driver:
     def _begin(self, index: int, run: Run) -> None:
         spec = self._spec_of(index, run)
         folder = JobFolder.of(self._host.node_paths, spec["id"])
-        trial = Trial(self.definition, spec, folder, self._me, Hooks(self._may_start, self._submit, self._on_news))
+        trial = TrialWatcher(
+            self.definition, spec, run.number, folder, self._me, Hooks(self._may_start, self._submit, self._on_news)
+        )
         if self.is_stopped or not self.ledger.is_wanted(run):
             trial.stop(self.order["grace"])
         with contextlib.suppress(RuntimeError):  # no thread can be started; the next step tries again
@@ -193,7 +214,7 @@ class Driver:
         if self._is_sweep:
             job = trial_id(self.folder.id, index, run.number)
             spec = with_parameters(spec, index, parameters_of(self.definition["factors"], index))
-            spec.update({"id": job, "folder": job, "submitted": run.started})
+            spec.update({"id": job, "folder": job, "submitted": run.started, "waits": False})
         return {
             **spec,
             "members": run.nodes,
@@ -217,7 +238,7 @@ class Driver:
         contacts = {name: self.contacts[name] for name in others}
         if self._me != leader:
             contacts = {leader: {**self.contacts[leader], "addresses": [spec["master_addresses"][leader]]}}
-        stored, supplies = self.place["params"], self.supplies or Supplies(secrets={}, base_env=None)
+        stored, supplies = self.membership["params"], self.supplies or Supplies(secrets={}, base_env=None)
         params: NodeParams = {
             **stored,
             "secrets": dict(supplies["secrets"]),
@@ -225,9 +246,14 @@ class Driver:
             "pem": stored["pem"] if others else None,
         }
         folders = params["shared_folders"]
-        self._host.submit(
-            Submission(spec=spec, params=params, shared_folders=folders, contacts=contacts, assumed=None, push=None)
-        )
+        try:
+            self._host.submit(
+                Submission(spec=spec, params=params, shared_folders=folders, contacts=contacts, assumed=None, push=None)
+            )
+        except AgentError as error:
+            if error.code == SHORTAGE:  # it has started nowhere
+                isolation.discard(Workspace(self._host.node_paths.resolve(spec["workdir"])), spec["folder"])
+            raise
 
     def _on_news(self) -> None:
         with self._host.lock:

@@ -1,7 +1,7 @@
 """A sweep's folder on a node.
 
 definition.json   what was asked for
-place.json        this node's part: its devices, its peer credentials and where the members are. It holds no secret
+membership.json   this node's part: its devices, its peer credentials and where the members are. It holds no secret
 order.json        the latest stop or retry
 journal           a line for each decree, and for each of this node's votes
 summary.json      only while the sweep is at rest and no agent has it
@@ -25,9 +25,10 @@ from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.sweeps import Code, Definition, Order, Summary, count_trials
 
 _VOTE, _DECREE = b"vote ", b"decree "
+_RESERVE = 256 << 10  # of zeros after a sweep's last line, since its trials may well fill the disk
 
 
-class Place(TypedDict):
+class Membership(TypedDict):
     params: NodeParams
     devices: list[str]
     contacts: dict[str, Contact]
@@ -43,10 +44,10 @@ class SweepFolder:
     def exists(self) -> bool:
         return os.path.exists(f"{self.path}/definition.json")
 
-    def create(self, definition: Definition, place: Place) -> None:
+    def create(self, definition: Definition, membership: Membership) -> None:
         os.makedirs(self.path, 0o700, exist_ok=True)
         open(f"{self.path}/journal", "ab").close()
-        self.write("place", place)
+        self.write("membership", membership)
         self.write("definition", definition)
 
     def definition(self) -> Definition:
@@ -57,9 +58,9 @@ class SweepFolder:
         stored = self.at_rest()
         return stored[0] if stored else self.definition()["spec"]
 
-    def place(self) -> Place:
-        place: Place = self._require("place")
-        return place
+    def membership(self) -> Membership:
+        membership: Membership = self._require("membership")
+        return membership
 
     def order(self, spec: Spec) -> Order:
         code = Code(frozen=self.id, snapshot=spec["snapshot"], git=spec["git"])
@@ -101,7 +102,13 @@ class Journal:
         self._path = f"{folder.path}/journal"
         self._offsets = array.array("Q")  # of each decree
         self._size = 0
-        self._replay()
+        self._reserve = _RESERVE if definition["kind"] == "sweep" else 0
+        self._clean_until = 0  # all from the last line to here is zeros; 0 if anything may follow it
+        try:
+            self._replay()
+        except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
+            cause = f"{self._path} is damaged, or is from a later Spin"
+            raise AgentError(cause, "Upgrade spinctl, or move that folder away; the other nodes go on.") from None
 
     def _replay(self) -> None:
         vote = None
@@ -111,16 +118,10 @@ class Journal:
                     break
                 vote = line if line.startswith(_VOTE) else None
                 if not vote:
-                    self.ledger.apply(self._parse(line))
+                    self.ledger.apply(_parse(line))
                     self._offsets.append(self._size)
                 self._size += len(line)
-        self.vote = self._parse(vote) if vote else None
-
-    def _parse(self, line: bytes) -> Any:
-        try:
-            return json.loads(line.partition(b" ")[2])
-        except ValueError:
-            raise AgentError(f"{self._path} is damaged", "Move its folder away; the other nodes go on.") from None
+        self.vote = _parse(vote) if vote else None
 
     def _store_vote(self, vote: Vote) -> bool:
         return self._append(_VOTE, vote, durable=True)
@@ -135,22 +136,35 @@ class Journal:
         line = kind + json.dumps(value, separators=(",", ":")).encode() + b"\n"
         try:
             with open(self._path, "r+b") as file:
-                file.truncate(file.seek(self._size))
+                self._make_room(file.fileno(), len(line))
+                file.seek(self._size)
                 file.write(line)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
         except OSError as error:
-            self.problem = f"{error.strerror}: {self._path}"
+            self.problem, self._clean_until = f"{error.strerror}: {self._path}", 0
             return False
         self._size, self.problem = self._size + len(line), None
         return True
+
+    def _make_room(self, descriptor: int, size: int) -> None:
+        if not self._clean_until:
+            os.ftruncate(descriptor, self._size)
+        self._clean_until = max(self._clean_until, self._size)
+        if self._clean_until - self._size < size + self._reserve // 2:
+            with contextlib.suppress(OSError):
+                self._clean_until += os.pwrite(descriptor, bytes(self._reserve), self._clean_until)
 
     def _read_decrees(self, first: int, end: int) -> list[Decree]:
         if first >= end:
             return []
         with open(self._path, "rb") as file:
-            return [self._parse(file.readline()) for offset in self._offsets[first:end] if file.seek(offset) >= 0]
+            return [_parse(file.readline()) for offset in self._offsets[first:end] if file.seek(offset) >= 0]
+
+
+def _parse(line: bytes) -> Any:
+    return json.loads(line.partition(b" ")[2])
 
 
 def all_sweeps(node_paths: NodePaths) -> Iterator[SweepFolder]:

@@ -6,35 +6,51 @@ while it is in the best third of those that have reached its highest rung. No tr
 
 from __future__ import annotations
 
+import bisect
 import math
-from typing import Collection, Mapping, Sequence
+from typing import Collection, Sequence
 
 REDUCTION = 3
 _RUNGS_THAT_COUNT = 4  # from the top. A metric that is printed at every step is mere noise at the lowest ones
 
 
+class Rung:
+    """The values of the trials that have come this far."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, float] = {}
+        self._sorted: list[float] = []  # without NaN
+
+    def add(self, trial: int, value: float) -> None:
+        self.remove(trial)
+        self.values[trial] = value
+        if not math.isnan(value):
+            bisect.insort(self._sorted, value)
+
+    def remove(self, trial: int) -> None:
+        if not math.isnan(value := self.values.pop(trial, math.nan)):
+            del self._sorted[bisect.bisect_left(self._sorted, value)]
+
+    def is_behind(self, trial: int, maximize: bool) -> bool:
+        value, ordered = self.values[trial], self._sorted
+        ahead = len(ordered) - bisect.bisect_right(ordered, value) if maximize else bisect.bisect_left(ordered, value)
+        return len(self.values) >= REDUCTION and ahead * REDUCTION >= len(self.values)
+
+
 def at_rungs(values: Sequence[float], first_rung: int) -> list[float]:
-    """A trial's value at each rung that it has reached."""
+    """A trial's value at each rung that it has reached. One that has become NaN need not go on to its next."""
     found: list[float] = []
     while (count := first_rung * REDUCTION ** len(found)) <= len(values):
         found.append(values[count - 1])
-    return found
+    return [*found, math.nan] if values and math.isnan(values[-1]) else found
 
 
-def behind(rungs: Mapping[int, Mapping[int, float]], running: Collection[int], maximize: bool) -> list[int]:
-    """The running trials that are to be stopped. `rungs` has the values by rung, then by trial."""
-
-    def badness(value: float) -> float:
-        return math.inf if math.isnan(value) else -value if maximize else value
-
-    stopped: list[int] = []
-    unjudged = set(running)
-    for depth, rung in enumerate(sorted((rung for rung in rungs if rungs[rung]), reverse=True)):
-        values = rungs[rung]
-        judged = [trial for trial in unjudged if trial in values]
-        unjudged.difference_update(judged)
-        worst_kept = math.inf
-        if judged and depth < _RUNGS_THAT_COUNT and len(values) >= REDUCTION:
-            worst_kept = sorted(map(badness, values.values()))[math.ceil(len(values) / REDUCTION) - 1]
-        stopped += (trial for trial in judged if badness(values[trial]) > worst_kept or math.isnan(values[trial]))
-    return sorted(stopped)
+def behind(rungs: Sequence[Rung], running: Collection[int], maximize: bool) -> list[int]:
+    """The running trials that are to be stopped."""
+    stopped = []
+    for trial in running:
+        if reached := [number for number, rung in enumerate(rungs) if trial in rung.values]:
+            rung, counts = rungs[reached[-1]], reached[-1] >= len(rungs) - _RUNGS_THAT_COUNT
+            if math.isnan(rung.values[trial]) or (counts and rung.is_behind(trial, maximize)):
+                stopped.append(trial)
+    return stopped

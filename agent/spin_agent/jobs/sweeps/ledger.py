@@ -8,9 +8,10 @@ A decree is a list of events, which are stored as they are written here:
     ["cut", trial]                         it is behind, and is to be stopped
     ["away", node], ["back", node]         while a node is away, its lease is not renewed
     ["lengthen"]                           trials take long, so from now on leases are long too
-    ["bench", node, error]                 the node gets no more trials
+    ["exclude", node, error, trials]       the node gets no more trials, and these that failed there wait again
+    ["readmit", node]                      its error has turned out to be the trials' own
     ["pause", error], ["stop"]
-    ["retry", round, snapshot]             the failed trials wait again, and any pause or stop is over
+    ["retry", round, snapshot]             the failed and stopped trials wait again, and any pause or stop is over
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ import collections
 import itertools
 from typing import Any, Iterator, List, Sequence
 
+from spin_agent.jobs.sweeps.halving import Rung
 from spin_agent.shared.sweeps import Ending, TrialRecord
 
 Event = List[Any]
 MOST_LOSSES = 5  # after so many, the trial itself is probably what brings its nodes down
-_REMEMBERED = 16  # failures, for each node and for the sweep
+SEVERAL = 5  # failures in a row that are worth a look
 # The ending that stands for a run on several nodes is the first of these that any of them has.
 _PRECEDENCE = ("succeeded", "failed", "lost", "returned", "stopped")
 
@@ -59,15 +61,20 @@ class Ledger:
         self.round = 0
         self.stopped = False
         self.paused: str | None = None
-        self.benched: dict[str, str] = {}
+        self.excluded: dict[str, str] = {}
         self.has_long_leases = False
         self.away: set[str] = set()
         self.live: dict[int, Run] = {}
         self.finished: dict[int, Run] = {}
-        self.rungs: dict[int, dict[int, float]] = {}  # by rung, then by trial
+        self.counts: collections.Counter[str] = collections.Counter()  # of the finished, by state
+        self.failed: dict[int, Run] = {}
+        self.rungs: list[Rung] = []
         self.last_ending: float | None = None
         # Since the last retry. The key None stands for the whole sweep, and the others are nodes.
-        self.failures: dict[str | None, list[Ending]] = collections.defaultdict(list)  # since the last success
+        self.first_runs: dict[str | None, dict[int, Run]] = collections.defaultdict(dict)  # several, as placed
+        self.unstarted: dict[str | None, dict[int, Run]] = collections.defaultdict(dict)  # the latest, in a row
+        self.last_failures: dict[str, Ending] = {}  # since the last exclusion
+        self.readmitted: set[str] = set()
         self.has_succeeded: set[str | None] = set()
         self._lost: dict[int, Run] = {}  # these go first,
         self._untried = 0  # then the trials from this one on,
@@ -97,6 +104,13 @@ class Ledger:
         has_lost_a_node = any(end["state"] in ("lost", "returned") for end in run.ends.values())
         return not (self.stopped or run.cut or has_lost_a_node)
 
+    def has_rung(self, trial: int, rung: int) -> bool:
+        return rung < len(self.rungs) and trial in self.rungs[rung].values
+
+    def understands(self, decree: Sequence[Event]) -> bool:
+        """A member of a later release may know more kinds of event."""
+        return all(hasattr(self, f"_on_{event[0]}") for event in decree)
+
     def apply(self, decree: Sequence[Event]) -> set[str]:
         """Return the nodes that have something to start or to stop now."""
         concerned: set[str] = set()
@@ -111,6 +125,9 @@ class Ledger:
     def _on_run(self, trial: int, nodes: list[str], time: float) -> list[str]:
         self.live[trial] = Run(nodes, time, self._lost.pop(trial, None) or self._retried.pop(trial, None))
         self._untried = max(self._untried, trial + 1)
+        for key in (None, *nodes):
+            if len(self.first_runs[key]) < SEVERAL:
+                self.first_runs[key][trial] = self.live[trial]
         return nodes
 
     def _on_end(self, trial: int, number: int, node: str, ending: Ending) -> list[str]:
@@ -133,24 +150,38 @@ class Ledger:
                 ending = {**ending, "state": "failed", "exit_code": 125, "error": error}
             else:
                 self._lost[trial] = run
-                self._forget_rungs(trial)
+                self._forget(trial)
                 return
         run.ending = {**ending, "metrics": run.ends[run.nodes[0]]["metrics"]}
         self.finished[trial] = run
+        self.counts[run.state] += 1
         if run.state == "failed":
-            for key in (None, ending["node"] or run.nodes[0]):
-                self.failures[key] = [*self.failures[key][-_REMEMBERED:], ending]
+            self.failed[trial], node = run, ending["node"] or run.nodes[0]
+            self.last_failures[node] = ending
+            self.unstarted[node] = {} if ending["began"] else {**self.unstarted[node], trial: run}
         elif run.state != "stopped":
+            self.paused = self.paused if None in self.has_succeeded else None  # it was too soon to tell
             self.has_succeeded.update([None, *run.nodes])
-            for key in (None, *run.nodes):
-                self.failures.pop(key, None)
+            for node in run.nodes:
+                self.unstarted.pop(node, None)
 
-    def _forget_rungs(self, trial: int) -> None:
-        for values in self.rungs.values():
-            values.pop(trial, None)
+    def _reopen(self, trial: int) -> Run:
+        run = self.finished.pop(trial)
+        self.counts[run.state] -= 1
+        self.failed.pop(trial, None)
+        self._forget(trial)
+        return run
+
+    def _forget(self, trial: int) -> None:
+        """The trial is to run again, so its last run says nothing."""
+        for rung in self.rungs:
+            rung.remove(trial)
+        for runs in (*self.first_runs.values(), *self.unstarted.values()):
+            runs.pop(trial, None)
 
     def _on_rung(self, trial: int, rung: int, value: float) -> None:
-        self.rungs.setdefault(rung, {})[trial] = value
+        self.rungs += (Rung() for _ in range(len(self.rungs), rung + 1))
+        self.rungs[rung].add(trial, value)
 
     def _on_cut(self, trial: int) -> list[str]:
         self.live[trial].cut = True
@@ -166,8 +197,14 @@ class Ledger:
     def _on_lengthen(self) -> None:
         self.has_long_leases = True
 
-    def _on_bench(self, node: str, error: str) -> None:
-        self.benched[node] = error
+    def _on_exclude(self, node: str, error: str, trials: list[int]) -> None:
+        self.excluded[node] = error
+        self.last_failures.clear()
+        self._lost.update((trial, self._reopen(trial)) for trial in trials)
+
+    def _on_readmit(self, node: str) -> None:
+        del self.excluded[node]
+        self.readmitted.add(node)
 
     def _on_pause(self, error: str) -> None:
         self.paused = error
@@ -177,10 +214,15 @@ class Ledger:
         return [node for run in self.live.values() for node in run.nodes]
 
     def _on_retry(self, round: int, snapshot: str | None) -> None:
-        again = ("failed", "stopped") if self.stopped else ("failed",)
-        for trial in sorted(trial for trial, run in self.finished.items() if run.state in again):
-            self._retried[trial] = self.finished.pop(trial)
-            self._forget_rungs(trial)
-        self.round, self.snapshot, self.stopped, self.paused = round, snapshot, False, None
-        for record in (self.benched, self.failures, self.has_succeeded):
+        for record in (
+            self.excluded,
+            self.readmitted,
+            self.first_runs,
+            self.unstarted,
+            self.last_failures,
+            self.has_succeeded,
+        ):
             record.clear()
+        again = sorted(trial for trial, run in self.finished.items() if run.state in ("failed", "stopped"))
+        self._retried.update((trial, self._reopen(trial)) for trial in again)
+        self.round, self.snapshot, self.stopped, self.paused = round, snapshot, False, None

@@ -43,6 +43,7 @@ class Status(TypedDict):
     proposal: Proposal | None  # this and the vote are about the decree that follows
     vote: Vote | None
     has_quorum: bool
+    can_store: bool  # if not, it can neither lead nor learn of its runs, and so counts as silent
 
 
 class Storage(NamedTuple):
@@ -67,6 +68,10 @@ class _Peer:
     def is_down(self) -> bool:
         return self.pause > 0
 
+    @property
+    def may_lead(self) -> bool:
+        return not self.is_down and (self.status is None or (self.status["has_quorum"] and self.status["can_store"]))
+
 
 class Member:
     def __init__(
@@ -82,6 +87,7 @@ class Member:
         self._peers = {name: _Peer(ledger.length) for name in rules.members if name != me}
         self._vote = vote
         self._election: election.Election | None = None
+        self._can_store = True
         self._began = now
         self._away_since = dict.fromkeys(ledger.away, now)
 
@@ -99,6 +105,7 @@ class Member:
             proposal=self._election.proposal if self._election else None,
             vote=self._vote,
             has_quorum=self.has_quorum,
+            can_store=self._can_store,
         )
 
     def receive(self, name: str, status: Status, now: float) -> None:
@@ -148,8 +155,9 @@ class Member:
 
     def _cast_vote(self, proposal: Proposal) -> bool:
         vote = election.answer(self._vote, proposal)
-        if self._me in self._voters and vote != self._vote and self._storage.vote(vote):
-            self._vote = vote
+        if self._me in self._voters and vote != self._vote:
+            self._can_store = self._storage.vote(vote)
+            self._vote = vote if self._can_store else self._vote
         return vote == self._vote
 
     def _votes(self) -> dict[str, Vote]:
@@ -162,7 +170,8 @@ class Member:
         return any(vote["accepted"] for vote in self._votes().values())
 
     def _learn(self, decree: Decree, now: float) -> bool:
-        if not self._storage.decree(decree):
+        self._can_store = self.ledger.understands(decree) and self._storage.decree(decree)
+        if not self._can_store:
             return False
         concerned = self.ledger.apply(decree)
         if self._election:  # the others hear of it from the one that proposed it
@@ -178,7 +187,7 @@ class Member:
         if self._me not in self._voters or not self.has_quorum:
             return False
         earlier = (self._peers[name] for name in self._voters[: self._voters.index(self._me)])
-        return all(peer.is_down or (peer.status and not peer.status["has_quorum"]) for peer in earlier)
+        return not any(peer.may_lead for peer in earlier)
 
     def _lead(self, now: float, wall: float) -> bool:
         """Take the election one step further. Return whether another may follow at once."""
@@ -205,7 +214,8 @@ class Member:
 
     def _reports(self, now: float) -> dict[str, Report]:
         recent = {name: peer.status for name, peer in self._peers.items() if now - peer.heard < self._timing.silence}
-        return {self._me: self.report, **{name: status["report"] for name, status in recent.items() if status}}
+        able = {name: status["report"] for name, status in recent.items() if status and status["can_store"]}
+        return {self._me: self.report, **able}
 
     def _plan(self, now: float, wall: float) -> Decree:
         reports, time_to_die = self._reports(now), self._timing.time_to_die
@@ -253,7 +263,8 @@ class Member:
         has_waited = now - peer.called >= (peer.pause or self._timing.beat)
         if peer.is_being_called or (peer.is_down and not has_waited):
             return False
-        if is_voter and ((is_busy and has_waited) or (peer.length > self.ledger.length and not peer.is_down)):
+        can_catch_up = peer.length > self.ledger.length and self._can_store and not peer.is_down
+        if is_voter and ((is_busy and has_waited) or can_catch_up):
             return True
         has_cause = peer.length < peer.needs or (is_voter and (is_busy or peer.told is not None))
         return has_cause and self._news_for(name) != peer.told

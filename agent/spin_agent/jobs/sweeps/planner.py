@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence, TypedDict
 
-from spin_agent.jobs.sweeps import halving
+from spin_agent.jobs.sweeps import failures, halving
 from spin_agent.jobs.sweeps.ledger import Event, Ledger
 from spin_agent.shared.sweeps import Ending
-
-SEVERAL = 5  # failures that are alike
 
 
 class Report(TypedDict):
@@ -53,7 +50,9 @@ def plan(
     events += [*_rungs(ledger, reports), *ends]
     if not ledger.is_placing:
         return events
-    return events + (_trouble(rules, ledger) or list(_runs(rules, ledger, reports, ends, now)))
+    if trouble := failures.judge(ledger, rules.workers, rules.size):
+        return [trouble, *events]  # first, since a success among the endings lifts a pause
+    return [*events, *_runs(rules, ledger, reports, ends, now)]
 
 
 def _orders(ledger: Ledger, reports: Collection[Report]) -> list[Event]:
@@ -82,33 +81,8 @@ def _rungs(ledger: Ledger, reports: Mapping[str, Report]) -> Iterator[Event]:
     for report in reports.values():
         for trial, number, values in report["rungs"]:
             if trial in ledger.live and ledger.live[trial].number == number:
-                news = [rung for rung in range(len(values)) if trial not in ledger.rungs.get(rung, ())]
+                news = [rung for rung in range(len(values)) if not ledger.has_rung(trial, rung)]
                 yield from (["rung", trial, rung, values[rung]] for rung in news)
-
-
-def _trouble(rules: Rules, ledger: Ledger) -> list[Event]:
-    """A fault of the sweep pauses it. One node's own must not, but there every trial would fail within seconds."""
-    first = ledger.failures.get(None, [])
-    is_widespread = len({ending["node"] for ending in first[-SEVERAL:]}) > 1
-    if None not in ledger.has_succeeded and is_widespread and (error := _common_error(first)):
-        return [["pause", error]]
-    if len(rules.workers) - len(ledger.benched) < rules.size:
-        return [["pause", next(iter(ledger.benched.values()))]]
-    benches = []
-    for node in rules.workers:
-        failures = ledger.failures.get(node, [])
-        if node in ledger.has_succeeded:
-            failures = [ending for ending in failures if not ending["began"]]
-        if node not in ledger.benched and (error := _common_error(failures)):
-            benches.append(["bench", node, error])
-    return benches
-
-
-def _common_error(failures: Sequence[Ending]) -> str | None:
-    """Errors are alike if they differ only in numbers and in quoted text, which are often the parameters."""
-    last = failures[-SEVERAL:]
-    kinds = {(one["exit_code"], re.sub(r"""'[^']*'|"[^"]*"|\S*\d\S*""", "", one["error"] or "")) for one in last}
-    return (last[-1]["error"] or "it failed") if len(last) == SEVERAL and len(kinds) == 1 else None
 
 
 def _runs(
@@ -118,7 +92,7 @@ def _runs(
     free = {
         node: reports[node]["capacity"]
         for node in rules.workers
-        if node in reports and reports[node]["snapshot"] == ledger.snapshot and node not in ledger.benched
+        if node in reports and reports[node]["snapshot"] == ledger.snapshot and node not in ledger.excluded
     }
     freed = {(trial, node) for _, trial, _, node, ending in ends if ending["state"] in ("succeeded", "stopped")}
     for trial, run in ledger.live.items():

@@ -7,21 +7,22 @@ import os
 import time
 from typing import Callable, Mapping
 
-from spin_agent.jobs import cleaning, membership
+from spin_agent.jobs import cleaning
 from spin_agent.jobs.folder import JobFolder, all_folders, this_process
+from spin_agent.jobs.membership import without_secrets
 from spin_agent.jobs.submit import isolation, rehearsal
 from spin_agent.jobs.submit.gpu_queue import QueueEntry
 from spin_agent.jobs.submit.service import StartService
 from spin_agent.jobs.supervise import control
 from spin_agent.jobs.sweeps import summaries
-from spin_agent.jobs.sweeps.folder import Journal, Place, SweepFolder, all_sweeps
+from spin_agent.jobs.sweeps.folder import Journal, Membership, SweepFolder, all_sweeps
 from spin_agent.jobs.sweeps.sweeps import Sweeps, held_as
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.jobs import Contact, NodeParams, Spec, sweep_of
 from spin_agent.shared.operations import sweeps as operations
 from spin_agent.shared.operations.jobs import Listing
 from spin_agent.shared.operations.outages import Supplies
-from spin_agent.shared.operations.sweeps import Prepared, Removal, Tended, Trials
+from spin_agent.shared.operations.sweeps import Prepared, Removal, Resumed, Trials
 from spin_agent.shared.rpc import Handlers
 from spin_agent.shared.sweeps import Code, Definition, Order, Summary
 from spin_agent.sync.disk_scan import remove_tree
@@ -38,7 +39,7 @@ class SweepService:
             **operations.prepare_sweep.served_by(self._prepare),
             **operations.open_sweep.served_by(self._open),
             **operations.abandon_sweep.served_by(self._abandon),
-            **operations.tend_sweep.served_by(self._tend),
+            **operations.resume_sweep.served_by(self._resume),
             **operations.freeze_for_sweep.served_by(self._freeze),
             **operations.order_sweep.served_by(self._order),
             **operations.await_sweep.served_by(self._await),
@@ -101,13 +102,13 @@ class SweepService:
         self, definition: Definition, params: NodeParams, devices: list[str], contacts: dict[str, Contact]
     ) -> None:
         folder = SweepFolder(self._node_paths, definition["spec"]["id"])
-        stored = membership.without_secrets(params)
+        stored = without_secrets(params)
         with self._lock:
             if not folder.exists():
                 folder.create(
-                    definition, Place(params=stored, devices=devices, contacts=contacts, holder=this_process())
+                    definition, Membership(params=stored, devices=devices, contacts=contacts, holder=this_process())
                 )
-        self._tend(folder.id, contacts, Supplies(secrets=params["secrets"], base_env=params["base_env"]))
+        self._resume(folder.id, contacts, Supplies(secrets=params["secrets"], base_env=params["base_env"]))
 
     def _abandon(self, sweep: str, workdir: str) -> None:
         if (folder := SweepFolder(self._node_paths, sweep)).exists():
@@ -115,7 +116,7 @@ class SweepService:
         else:
             isolation.unfreeze(self._workspace(workdir), sweep)
 
-    def _tend(self, sweep: str, contacts: dict[str, Contact], supplies: Supplies | None) -> Tended:
+    def _resume(self, sweep: str, contacts: dict[str, Contact], supplies: Supplies | None) -> Resumed:
         with self._lock:
             driver = self.sweeps.get(sweep, contacts)
             if driver and supplies:
@@ -130,8 +131,9 @@ class SweepService:
         folder = SweepFolder(self._node_paths, sweep)
         with self._lock:
             driver = self.sweeps.get(sweep)
-            last = driver.order if driver else folder.order(folder.definition()["spec"])
-            if order["stop"]:  # a node that has missed a retry does not have its code
+            spec = driver.spec if driver else folder.spec()
+            last = driver.order if driver else folder.order(spec)
+            if not self._workspace(spec["workdir"]).frozen.held_by(order["code"]["frozen"]):  # it has missed a retry
                 order["code"] = last["code"]
             if driver:
                 driver.take_order(order)  # first, so that a stop works on a full disk

@@ -15,22 +15,21 @@ def is_stopped(ledger: Ledger, order: Order) -> bool:
 
 
 def summarise(definition: Definition, ledger: Ledger, order: Order, me: str) -> Summary:
-    runs = {**ledger.finished, **ledger.live}
-    failed = min((index for index, run in ledger.finished.items() if run.state == "failed"), default=None)
+    runs, failed = collections.ChainMap(ledger.live, ledger.finished), next(iter(ledger.failed), None)
     return Summary(
         length=ledger.length,
         order=order,
         total=ledger.total,
-        counts=collections.Counter(run.state for run in runs.values()),
+        counts={**ledger.counts, "running": len(ledger.live)},
         running=[run.record(index) for index, run in ledger.live.items()],
         stopped=is_stopped(ledger, order),
         paused=ledger.paused,
-        benched=dict(ledger.benched),
+        excluded=dict(ledger.excluded),
         first_failure=None if failed is None else runs[failed].record(failed),
-        unheard_metric=definition["halving"] if ledger.has_succeeded and not ledger.rungs else None,
+        missing_metric=definition["halving"] if ledger.has_succeeded and not ledger.rungs else None,
         at_rest=ledger.is_at_rest and order["round"] <= ledger.round,
         ended=ledger.last_ending,
-        only_trial=runs[0].record(0) if definition["kind"] == "job" and runs else None,
+        only_trial=runs[0].record(0) if definition["kind"] == "job" and 0 in runs else None,
         kind=definition["kind"],
         runs_here=len(ledger.on(me)),
         lacks=None,

@@ -16,7 +16,7 @@ from spin_agent.jobs.submit import isolation, queue_records
 from spin_agent.jobs.submit.service import StartService
 from spin_agent.jobs.supervise import shapes
 from spin_agent.jobs.sweeps.driver import Driver, Host
-from spin_agent.jobs.sweeps.folder import Place, SweepFolder, all_sweeps
+from spin_agent.jobs.sweeps.folder import Membership, SweepFolder, all_sweeps
 from spin_agent.jobs.sweeps.member import Status
 from spin_agent.jobs.sweeps.room import Room
 from spin_agent.shared.errors import AgentError
@@ -55,11 +55,11 @@ class Sweeps:
         """None if another version's agent has it, or if it was left behind by a Slurm allocation."""
         if sweep not in self.drivers:
             folder = SweepFolder(self._node_paths, sweep)
-            if not (place := self._take(folder)):
+            if not (membership := self._take(folder)):
                 return None
-            known = self._contacts.setdefault(place["params"]["pem"], {})
-            known.update({**place["contacts"], **known})
-            driver = Driver(self._host, folder, place, known)
+            known = self._contacts.setdefault(membership["params"]["pem"], {})
+            known.update({**membership["contacts"], **known})
+            driver = Driver(self._host, folder, membership, known)
             self._listen(driver)
             self.drivers[sweep] = driver
             self._start.jobs.keepalive.hold(held_as(sweep), None)
@@ -72,15 +72,14 @@ class Sweeps:
         driver.supplies = supplies
         self._start.jobs.keepalive.hold(held_as(driver.folder.id), supplies)
 
-    def answer(self, sweep: str, sender: Contact, status: Status, token: str | None) -> dict[str, Any]:
+    def answer(self, sweep: str, sender: Contact, status: Status, token: str, wants_secrets: bool) -> dict[str, Any]:
         shapes.check(sender, _CONTACT)
         with self.lock:
             driver = self.get(sweep)
-            if not driver or sender["name"] not in driver.spec["members"]:
+            # Every node of the set has the peer credentials, but only a member has the token.
+            if not (driver and hmac.compare_digest(token, driver.spec["token"])):
                 raise AgentError("this agent does not have that sweep, or the caller is no member of it")
             self._learn(driver, {sender["name"]: sender})
-            # Every node of the set has the peer credentials, but only a member has the token.
-            wants_secrets = token is not None and hmac.compare_digest(token, driver.spec["token"])
             return driver.answer(sender["name"], status, wants_secrets)
 
     def forget(self, sweep: str) -> None:
@@ -89,21 +88,21 @@ class Sweeps:
         self._start.jobs.keepalive.release(held_as(sweep))
         lease.remove(self._node_paths.jobs, sweep)
 
-    def _take(self, folder: SweepFolder) -> Place | None:
+    def _take(self, folder: SweepFolder) -> Membership | None:
         with queue_records.adopting(self._node_paths):
-            place, me = folder.place(), this_process()
-            if tuple(place["holder"]) != me:
-                has_moved = not queue_records.may_adopt(self._node_paths, place["holder"][0])
-                if has_moved or (is_alive(place["holder"]) and not folder.at_rest()):
+            membership, me = folder.membership(), this_process()
+            if tuple(membership["holder"]) != me:
+                has_moved = not queue_records.may_adopt(self._node_paths, membership["holder"][0])
+                if has_moved or (is_alive(membership["holder"]) and not folder.at_rest()):
                     return None
-                place["holder"] = me
-                folder.write("place", place)
+                membership["holder"] = me
+                folder.write("membership", membership)
             folder.wake()
-            return place
+            return membership
 
     def _listen(self, driver: Driver) -> None:
         """On the port that the others know, if that is free. Otherwise they learn the new one from its calls."""
-        params, spec = driver.place["params"], driver.spec
+        params, spec = driver.membership["params"], driver.spec
         if params["pem"]:
             port = driver.contacts[params["name"]]["port"]
             own = self._start.peers.listen_again(params["pem"], spec["peer_ports"], spec["loopback"], port)
@@ -111,12 +110,12 @@ class Sweeps:
             driver.contacts[params["name"]] = Contact(name=own["name"], addresses=addresses, port=own["port"])
 
     def _learn(self, driver: Driver, contacts: Mapping[str, Contact]) -> None:
-        place = driver.place
-        driver.contacts.update({name: one for name, one in contacts.items() if name != place["params"]["name"]})
-        if any(driver.contacts[name]["port"] != one["port"] for name, one in place["contacts"].items()):
-            place["contacts"] = {name: driver.contacts[name] for name in place["contacts"]}
+        membership = driver.membership
+        driver.contacts.update({name: one for name, one in contacts.items() if name != membership["params"]["name"]})
+        if any(driver.contacts[name]["port"] != one["port"] for name, one in membership["contacts"].items()):
+            membership["contacts"] = {name: driver.contacts[name] for name in membership["contacts"]}
             with contextlib.suppress(OSError):
-                driver.folder.write("place", place)
+                driver.folder.write("membership", membership)
 
     def _run(self, step: Callable[[], None]) -> None:
         def loop() -> None:
@@ -164,11 +163,11 @@ class Sweeps:
             drivers = sorted(self.drivers.values(), key=lambda driver: (driver.spec["submitted"], driver.folder.id))
             by_id = {driver.folder.id: driver for driver in drivers}
             wants = []
-            ahead: collections.Counter[int] = collections.Counter()
+            ahead: collections.Counter[object] = collections.Counter()
             for driver in drivers:  # of a thousand queued jobs, only as many as there are devices can get one
-                if ahead[driver.line] < len(driver.place["devices"]) and (want := driver.want()).runs:
+                if ahead[driver.demand] < len(driver.membership["devices"]) and (want := driver.want()).runs:
                     wants.append(want)
-                    ahead[driver.line] += 1
+                    ahead[driver.demand] += 1
 
         def env_of(sweep: str) -> dict[str, str]:
             supplies = by_id[sweep].supplies

@@ -10,6 +10,7 @@ from typing import Callable, Literal, NamedTuple
 from spin_agent.jobs import lease, lifelines
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.metrics import queries
+from spin_agent.jobs.submit.gpu_queue import SHORTAGE
 from spin_agent.jobs.supervise import control
 from spin_agent.jobs.sweeps import halving
 from spin_agent.jobs.troubles import explain
@@ -20,7 +21,7 @@ from spin_agent.shared.sweeps import Definition, Ending
 
 _QUICK, _SLOW = 0.02, 0.25  # seconds between looks at a job: while it starts, and once it runs
 _READ_EVERY = 5.0  # so that little of the log is left to read at the end
-_LONGEST_QUEUED = 10.0  # something else has taken its place here, and another node may have one
+_PAUSE_AFTER_RACE = 1.5  # until this node has looked at its room again
 _MOST_METRICS = 64
 _LONGEST_ERROR = 300
 
@@ -31,15 +32,15 @@ class Hooks(NamedTuple):
     on_news: Callable[[], object]
 
 
-class Trial:
-    def __init__(self, definition: Definition, spec: Spec, folder: JobFolder, me: str, hooks: Hooks) -> None:
+class TrialWatcher:
+    def __init__(self, definition: Definition, spec: Spec, run: int, folder: JobFolder, me: str, hooks: Hooks) -> None:
         self.ending: Ending | None = None
         self.rungs: list[float] = []
         self._definition, self._spec, self._folder, self._me, self._hooks = definition, spec, folder, me, hooks
+        self._run = run
         self._reads = me == spec["members"][0]
         self._unwanted = threading.Event()
         self._grace: float | None = None
-        self._is_returned = False
 
     def stop(self, grace: float | None) -> None:
         self._grace = grace
@@ -64,19 +65,23 @@ class Trial:
             try:
                 self._hooks.submit(self._spec)
             except Exception as error:
-                is_anothers = AgentError.of(error).code in (CALLED_OFF, "node-lost")
-                is_lost = is_anothers and self._definition["kind"] == "sweep"
-                return self._unstarted("lost" if is_lost else "failed", f"it could not start: {explain(error)}")
+                return self._refused(error)
         # A job that was queued for any nodes is an ordinary one from here on.
         return self._unstarted("succeeded", None) if self._definition["kind"] == "job" else None
+
+    def _refused(self, error: Exception) -> Ending:
+        code = AgentError.of(error).code if self._definition["kind"] == "sweep" else None
+        if code in (SHORTAGE, CALLED_OFF):  # another job was quicker, or another node has the reason
+            self._unwanted.wait(min(_PAUSE_AFTER_RACE * (1 + self._run), 60))  # it may be a GPU that has broken
+            return self._unstarted("returned", None)
+        return self._unstarted("lost" if code == "node-lost" else "failed", f"it could not start: {explain(error)}")
 
     def _watch(self) -> Ending:
         job, began = self._spec["id"], time.monotonic()
         read, rungs_due, stopped = began, began, None
         while (state := control.current_state(self._folder)) and not state["over"]:
             now = time.monotonic()
-            self._is_returned |= state["queued"] and now - began > _LONGEST_QUEUED
-            if (self._unwanted.is_set() or self._is_returned) and stopped != (state["marker"], self._grace):
+            if self._unwanted.is_set() and stopped != (state["marker"], self._grace):
                 control.stop(job, state, "stopped", self._grace, [])
                 stopped = state["marker"], self._grace
             if now >= rungs_due:  # a metric with a million values takes a while
@@ -127,8 +132,6 @@ class Trial:
             ending["state"] = "lost"
         elif ending["state"] == "stopped" and lease.has_ended(self._folder.path):
             ending["state"], ending["error"] = "lost", f"{self._me} was cut off from the other nodes"
-        elif ending["state"] == "stopped" and self._is_returned:
-            ending["state"] = "returned"
         return ending
 
     def _unstarted(self, state: Literal["succeeded", "failed", "lost", "returned"], error: str | None) -> Ending:

@@ -32,12 +32,12 @@ def abandon_sweep(*, sweep: str, workdir: str) -> None:
     """Undo `prepare_sweep`, or stop a sweep that could not be given to all its nodes."""
 
 
-class Tended(TypedDict):
+class Resumed(TypedDict):
     contact: Contact | None
 
 
 @operation(retry=True)
-def tend_sweep(*, sweep: str, contacts: dict[str, Contact], supplies: Supplies | None) -> Tended:
+def resume_sweep(*, sweep: str, contacts: dict[str, Contact], supplies: Supplies | None) -> Resumed:
     """Have the node listen to the other members again, and tell it what it may have lost."""
 
 

@@ -12,18 +12,18 @@ from spin.jobs.sweep_info import SweepView
 from spin.transport.context import Context
 from spin_agent.shared.jobs import Contact, Spec
 from spin_agent.shared.operations.outages import Supplies
-from spin_agent.shared.operations.sweeps import Tended, tend_sweep
+from spin_agent.shared.operations.sweeps import Resumed, resume_sweep
 
 
 def help_once(context: Context, views: Iterable[SweepView]) -> None:
-    reunited: set[frozenset[str]] = set()  # sweeps on the same nodes share what they know of each other's ports
+    reconnected: set[frozenset[str]] = set()  # sweeps on the same nodes share what they know of each other's ports
     for view in views:
         lacks, names = {summary["lacks"] for summary in view.summaries.values()}, frozenset(view.summaries)
         has_stragglers = view.best["at_rest"] and not all(one["at_rest"] for one in view.summaries.values())
         values = _secrets_of(context, view.spec) if "secrets" in lacks else None
-        if values is not None or has_stragglers or ("quorum" in lacks and names not in reunited):
-            reunite(context, view.spec["id"], [node for node in context.members if node.name in names], values)
-            reunited.add(names)
+        if values is not None or has_stragglers or ("quorum" in lacks and names not in reconnected):
+            reconnect(context, view.spec["id"], [node for node in context.members if node.name in names], values)
+            reconnected.add(names)
 
 
 def _secrets_of(context: Context, spec: Spec) -> dict[str, str] | None:
@@ -36,17 +36,17 @@ def _secrets_of(context: Context, spec: Spec) -> dict[str, str] | None:
         return None
 
 
-def reunite(
+def reconnect(
     context: Context, sweep: str, nodes: Sequence[Node], values: Mapping[str, str] | None
-) -> Results[Node, Tended]:
+) -> Results[Node, Resumed]:
     """`values` are the secrets, or None to send nothing that is kept only in memory."""
     connections, contacts = context.connections, dict[str, Contact]()
 
-    def tend(node: Node) -> Tended:
+    def resume(node: Node) -> Resumed:
         base_env = connections.transport.base_env(node)
         supplies = None if values is None else Supplies(secrets=dict(values), base_env=base_env)
-        return connections.call(node, tend_sweep(sweep=sweep, contacts=contacts, supplies=supplies))
+        return connections.call(node, resume_sweep(sweep=sweep, contacts=contacts, supplies=supplies))
 
-    answers = connections.call_each(nodes, tend_sweep(sweep=sweep, contacts={}, supplies=None))
+    answers = connections.call_each(nodes, resume_sweep(sweep=sweep, contacts={}, supplies=None))
     contacts.update({node.name: reply["contact"] for node, reply in answers.values.items() if reply["contact"]})
-    return each(answers.values, tend) if answers.values else answers
+    return each(answers.values, resume) if answers.values else answers
