@@ -47,7 +47,7 @@ class LogBlock(_BlockFields):
         block.rank = rank
         return block
 
-    def _replace(self, **changes: Any) -> LogBlock:  # type: ignore[override]
+    def _replace(self, **changes: Any) -> LogBlock:
         return LogBlock(**{**self._asdict(), "rank": self.rank, **changes})
 
 
