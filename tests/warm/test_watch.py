@@ -11,11 +11,11 @@ def read_until(stream, text):
     return "".join(lines)
 
 
-def test_each_save_runs_the_job_again(environment):
+def test_each_save_runs_the_job_again(environment, gpus):
     world, forever = environment.world, "import signal; signal.pause()\n"
     environment.warm_up("python", "probe.py")
     world.write({"probe.py": f"{PROBE}print('first')\n{forever}"})
-    watching = world.start("run", "--watch", "--", "python", "probe.py", stderr=-2)
+    watching = world.start("run", "--watch", "--gpus", "2", "--name", "trial", "--", "python", "probe.py", stderr=-2)
     assert "warm 1" in read_until(watching.stdout, "first")
 
     world.write({".probe.py.swp": "an editor's"})
