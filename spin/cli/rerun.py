@@ -36,10 +36,12 @@ def follow_each(set_name: str, jobs: Generator[Job, None, None], show_ranks: boo
 
 
 def _follow(set_name: str, job: Job, show_ranks: bool) -> None:
+    """What a job prints once it is told to stop, such as torchrun's traceback, stays in its log."""
     try:
-        print_lines(folded_on_a_terminal(set_name, job, job.log_blocks(follow=True)), show_ranks)
-        if (info := job.wait()).state != "stopped":
-            announce_end(info)
+        blocks = (block for block in job.log_blocks(follow=True) if not job.is_stopping)
+        print_lines(folded_on_a_terminal(set_name, job, blocks), show_ranks)
+        if not job.is_stopping:
+            announce_end(job.wait())
             terminal.say("waiting for the next save")
     except SpinError as error:
         terminal.warn(str(error))

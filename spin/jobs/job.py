@@ -54,6 +54,7 @@ class Job:
         by_name = {node.name: node for node in context.members}
         self._nodes = [by_name[name] for name in spec["members"] if name in by_name]
         self._ended: JobInfo | None = None
+        self.is_stopping = False  # whether `stop` has been called on this handle
 
     def __repr__(self) -> str:
         return f"<Job {self.id} on {self._context.config.name}>"
@@ -98,6 +99,7 @@ class Job:
 
     def stop(self, grace: Duration | None = None) -> JobInfo:
         """TERM, then KILL after the grace. Returns when no process of the job is left on any node that answers."""
+        self.is_stopping = True
         request = jobs.stop(job=self.id, reason="stopped", grace=seconds(grace), lost=[])
         told = self._context.connections.call_each(self._nodes, request)
         if not told.values:

@@ -37,7 +37,17 @@ def test_losses_and_weights_are_the_same_cold_and_warm(ssh_world, package, comma
     shutil.copytree(Path(__file__).with_name("project"), world.project, dirs_exist_ok=True)
     world.write({"losses.py": LOSSES})
     (probe := world.project.with_suffix(".probe")).mkdir()
-    arguments = ["--all", "-e", f"PROBE={probe}", "--", "sh", "-c", f"rm -rf ckpt; {command}"]
+    arguments = [
+        "--all",
+        "-e",
+        "OMP_NUM_THREADS=1",
+        "-e",
+        f"PROBE={probe}",
+        "--",
+        "sh",
+        "-c",
+        f"rm -rf ckpt; {command}",
+    ]
     cold, warm = cold_and_warm(world, arguments, pythons=pythons, result=result)
     assert sum(package in one["packages"] for one in parents(world)) == 2
     world.spin("disconnect")

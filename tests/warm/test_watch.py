@@ -2,6 +2,8 @@ import signal
 
 from tests.warm.conftest import PROBE
 
+FOREVER = "import signal, sys; signal.signal(15, lambda *_: sys.exit('last words')); print('waiting'); signal.pause()"
+
 
 def read_until(stream, text):
     lines = []
@@ -12,20 +14,20 @@ def read_until(stream, text):
 
 
 def test_each_save_runs_the_job_again(environment, gpus):
-    world, forever = environment.world, "import signal; signal.pause()\n"
+    world = environment.world
     environment.warm_up("python", "probe.py")
-    world.write({"probe.py": f"{PROBE}print('first')\n{forever}"})
+    world.write({"probe.py": f"{PROBE}{FOREVER}"})
     watching = world.start("run", "--watch", "--gpus", "2", "--name", "trial", "--", "python", "probe.py", stderr=-2)
-    assert "warm 1" in read_until(watching.stdout, "first")
+    assert "warm 1" in read_until(watching.stdout, "] waiting")
 
     world.write({".probe.py.swp": "an editor's"})
     world.write({"probe.py": f"{PROBE}1 / 0\n"})
     failed = read_until(watching.stdout, "waiting for the next save")
-    assert failed.count("── run") == 1
+    assert failed.startswith("── run 2") and failed.count("── run") == 1
     assert "ZeroDivisionError" in failed
 
-    world.write({"probe.py": f"{PROBE}print('third')\n{forever}"})
-    assert "── run 3" in read_until(watching.stdout, "third")
+    world.write({"probe.py": f"{PROBE}{FOREVER}"})
+    assert "── run 3" in read_until(watching.stdout, "] waiting")
     watching.send_signal(signal.SIGINT)
     assert watching.wait(60) == 130
     assert not world.job_processes()
