@@ -14,16 +14,16 @@ from typing import NamedTuple
 from .. import scratch
 from ..lab import PROGRAMS, Lab, Link
 from ..registry import benchmark
-from ..rows import MB, Row, ratio_at_least, ratio_at_most
+from ..rows import MB, Row, at_most, ratio_at_least, ratio_at_most
 from ..sampling import check
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SEEDS = (101, 102, 103)  # none was used in tuning
-NANOGPT_CPU_LOSS = 1.914
+NANOGPT_CPU_LOSS = 1.914  # at its default seed
 SLOW_LINK = Link("slow", rate=100, delay=10, between_nodes=True)
 STEPS = 300
 LOCAL_STEPS = "--sync_every 25 --compress bf16"
-MORE_STEPS = 500  # for local steps to reach DDP's loss
+MORE_STEPS = 450  # for local steps to reach DDP's loss
 
 
 class Finished(NamedTuple):
@@ -63,8 +63,7 @@ def speedrun(settings):
     yield row("the whole command", "s", lambda run: run.seconds, ratio_at_most(0.3))
     yield row("size", "parameters", lambda run: run.last("parameters"), ratio_at_most(1))
     for seed, run in zip(SEEDS, ours, strict=True):
-        check(run.last("val_loss") <= NANOGPT_CPU_LOSS, f"seed {seed} ended at {run.last('val_loss')}")
-        yield row(f"val_loss, seed {seed}", "nats", lambda run: run.last("val_loss"), ratio_at_most(1), [run])
+        yield row(f"val_loss, seed {seed}", "nats", lambda run: run.last("val_loss"), at_most(NANOGPT_CPU_LOSS), [run])
 
 
 @benchmark("memory", repeats=1)

@@ -231,9 +231,11 @@ class Trainer:
     def copies(self) -> dict[str, int]:
         """The entries of the state besides `step`, and which copy of each this rank holds. Copies may differ."""
         copies = dict.fromkeys(["model", "optimizer", "scaler"], self._node)
-        return (
-            copies | ({"outer": 0} if self._outer else {}) | ({"powersgd": self.world.rank} if self._powersgd else {})
-        )
+        if self._outer:
+            copies["outer"] = 0
+        if self._powersgd:
+            copies["powersgd"] = self.world.rank
+        return copies
 
     def state_dict(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scaler": self._scaler}

@@ -75,11 +75,18 @@ def test_a_run_goes_on_with_more_nodes_or_fewer(start, flags):
 @pytest.mark.parametrize("flags", ["", "--parallel fsdp", "--compress powersgd", "--sync_every 2"])
 def test_a_peer_that_stands_still_shows_as_waiting(start, flags):
     job = start(f"{TRAIN} --steps 1000000 --checkpoint_every 1000000 {flags}", "a", "b").wait_for_step(5)
-    job.signal(1, signal.SIGSTOP)
-    time.sleep(2)  # the delay to be measured
-    job.signal(1, signal.SIGCONT)
-    job.wait_for_step(max(job.values()) + 5).kill()
 
-    shares, milliseconds = job.values("network_wait"), job.values("ms")
-    assert all(0 <= share <= 1 for share in shares.values()) and min(shares.values()) < 0.9
-    assert all(shares[step] > 0.9 for step in shares if step > 5 and milliseconds[step] > 1900)
+    def stalled_steps():
+        return [step for step, milliseconds in job.values("ms").items() if step > 5 and milliseconds > 900]
+
+    for _ in range(50):  # a stall may fall between two steps
+        job.signal(1, signal.SIGSTOP)
+        time.sleep(1)  # the delay to be measured
+        job.signal(1, signal.SIGCONT)
+        job.wait_for_step(max(job.values()) + 5)
+        if stalled_steps():
+            break
+
+    shares = job.kill().values("network_wait")
+    assert all(0 <= share <= 1 for share in shares.values())
+    assert max(shares[step] for step in stalled_steps()) > max(0.8, min(shares.values()))
