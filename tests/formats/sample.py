@@ -23,11 +23,12 @@ _FILES = {
     "work.sh": 'echo "step=1 loss=2.5 on $SPIN_NODE_NAME"; echo "result of $SPIN_NODE_NAME" >result\n',
     "crash.sh": 'echo "attempt $SPIN_ATTEMPT"; exit 7\n',
     "ranks.sh": "echo launching; for rank in 0 1; do RANK=$rank python3 -c \"print('rank $rank')\"; done\n",
+    "save.sh": 'mkdir -p saves; echo "shard $SPIN_NODE_RANK" >"saves/$SPIN_NODE_RANK"\n',
     "data/set": "copied\n",
     ".spinignore": "/data\n/model.pt\n",
     "spin.yaml": "project: sample\nsetup: echo ran >>setups\n",
 }
-_KEPT = ["project", ".config/spin", ".local/state/spin/local", ".local/state/spin/nodes/*/jobs"]
+_KEPT = ["project", ".config/spin", ".local/state/spin/local", ".local/state/spin/nodes/*/jobs", "**/nodes/*/sweeps"]
 _HOME = b"/home/sample"  # records hold absolute paths
 
 
@@ -60,6 +61,8 @@ def _use(world):
     world.spin("run", "--name", "crashed", "--restarts", "1", "--", "sh", "crash.sh", code=7)
     world.spin("run", "--name", "ranked", "--", "sh", "ranks.sh")
     world.spin("run", "--name", "lone", "--nodes", "1", "--", "python3", "-c", "print('alone')")
+    world.spin("run", "--all", "--name", "saved", "--isolate", "--checkpoints", "saves", "--", "sh", "save.sh")
+    world.spin("sweep", "--name", "grid", "-p", "loss=3,1,2", "--", "echo", "loss={loss}")
     world.program([*TRAIN, "--steps=3"])
 
 

@@ -10,7 +10,7 @@ from tests.cluster import CONTROLLER
 from tests.formats import interface, sample
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*.tar.gz"))
-RANKED = ("ranked", "lone")  # the jobs that samples have from format 2 on
+LATER = ("ranked", "lone", "saved", "grid")  # the jobs that samples have from format 2 on
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name.partition(".")[0])
@@ -40,7 +40,7 @@ def test_todays_format_has_a_sample():
 
 def test_jobs_their_logs_and_their_outputs_open(stored):
     jobs = {job["name"]: job for job in stored.json("jobs")["jobs"]}
-    assert {name: (job["state"], job["exit_code"]) for name, job in jobs.items() if name not in RANKED} == {
+    assert {name: (job["state"], job["exit_code"]) for name, job in jobs.items() if name not in LATER} == {
         "plain": ("succeeded", 0),
         "isolated": ("succeeded", 0),
         "crashed": ("failed", 7),
@@ -64,6 +64,17 @@ def test_logs_open_by_rank_and_a_newer_layout_is_refused(stored):
     assert stored.spin("logs", "lone", "--rank", "0").stdout == "[node1] alone\n"
     make_newer(stored, "streams.json")
     assert "Upgrade spinctl" in stored.spin("logs", "ranked", code=None).stderr
+
+
+@pytest.mark.parametrize("stored", SAMPLES[1:], indirect=True, ids=lambda path: path.name.partition(".")[0])
+def test_a_sweep_and_a_jobs_checkpoints_open(stored):
+    trials = stored.json("results", "grid", "--by", "loss")["trials"]
+    assert [(trial["params"], trial["metrics"]) for trial in trials] == [
+        ({"loss": str(loss)}, {"loss": loss}) for loss in (1, 2, 3)
+    ]
+    assert "loss=2" in stored.spin("logs", "grid.2").stdout
+    resumed = stored.spin("run", "--from", "saved", "--nodes", "1", "--", "cat", "saves/0", "saves/1")
+    assert resumed.stdout.endswith("[node1] shard 0\n[node1] shard 1\n")
 
 
 def test_a_workspace_still_knows_what_spin_wrote_and_set_up(stored):
