@@ -87,6 +87,14 @@ def test_a_slow_link_does_not_hold_up_training_and_the_job_says_that_it_lags(own
     finish(world, job)
 
 
+def test_nodes_pass_a_restored_save_on_to_each_other(own_world):
+    world = with_saver(own_world(8))
+    world.spin("run", *command("single", 1, options=sized(10 * MB), nodes=["--nodes", "node0"]))
+    before = sent_by(world, "node0")
+    assert starts(world.spin("run", *command("single", 1, options=sized(10 * MB))).stdout, 0) == [1] * 8
+    assert sent_by(world, "node0") - before < 60 * MB  # not one copy for each of the seven
+
+
 def test_only_changed_chunks_travel(own_world):
     world = own_world(2)
     script = """[ $SPIN_NODE_RANK = 1 ] && exec sleep 600
