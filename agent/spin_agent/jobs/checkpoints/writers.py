@@ -1,7 +1,7 @@
 """The job's processes, as far as they bear on its files: what they hold open, and whether one has died.
 
-They are the supervisor's descendants, since it adopts orphans. The watcher asks in the middle of a save, when it must
-be quick, so a process that is not the job's is looked at only once.
+They are the supervisor's descendants, since it adopts orphans, and the warm workers that those stand in for. The
+watcher asks in the middle of a save, when it must be quick, so a process that is not the job's is looked at only once.
 """
 
 from __future__ import annotations
@@ -62,17 +62,37 @@ class Writers:
         me, self._listed_at = os.getpid(), time.monotonic()
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         statuses = {pid: status for pid in pids - self._others if (status := _status(pid))}
-        own: list[int] = []
-        generation = {me}
-        while generation := {pid for pid, status in statuses.items() if status.parent in generation}:
-            own += generation
-        self._others = pids.difference(own)
+        own = _descendants({me}, statuses)
+        # A reaper's child may be a warm worker that has yet to show whose it is, so it is looked at again.
+        forks = {pid: _fork_of(pid) for pid in statuses.keys() - own if _is_reaper(statuses[pid].parent)}
+        warm = {pid for pid, named in forks.items() if named and named[0] in own}
+        own += [*warm, *_descendants(warm, statuses)]
+        self._trainers.update(pid for pid in warm if forks[pid][-1] == pid and not statuses[pid].is_dead)
+        self._others = pids.difference(own, forks)
         for pid in own:
             parent = statuses[pid].parent
             is_first_python = _is_python(pid) and not _is_python(parent)
             if not statuses[pid].is_dead and (parent == me or is_first_python or _rank(pid) != _rank(parent)):
                 self._trainers.add(pid)
         return own
+
+
+def _descendants(generation: set[int], statuses: dict[int, _Status]) -> list[int]:
+    found: list[int] = []
+    while generation := {pid for pid, status in statuses.items() if status.parent in generation}:
+        found += generation
+    return found
+
+
+def _is_reaper(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return _read(pid, "cmdline").startswith(b"spin-reaper\0")
+    return False
+
+
+def _fork_of(pid: int) -> list[int]:
+    """The pids of its stand-in, reaper and worker (see worker/warm). Empty if it shows none."""
+    return [int(word) for word in _variable(pid, b"SPIN_FORKED").split() if word.isdigit()]
 
 
 def _status(pid: int) -> _Status | None:
@@ -89,8 +109,12 @@ def _is_python(pid: int) -> bool:
 
 
 def _rank(pid: int) -> bytes:
+    return _variable(pid, b"LOCAL_RANK")
+
+
+def _variable(pid: int, name: bytes) -> bytes:
     with contextlib.suppress(OSError):
-        return _read(pid, "environ").partition(b"\0LOCAL_RANK=")[2].partition(b"\0")[0]
+        return (b"\0" + _read(pid, "environ")).partition(b"\0%s=" % name)[2].partition(b"\0")[0]
     return b""
 
 
