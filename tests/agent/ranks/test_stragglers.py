@@ -121,6 +121,18 @@ def test_a_rank_that_was_slow_is_not_named_while_the_job_stands_still():
     assert job.judge().finding is None
 
 
+@pytest.mark.parametrize("steps", [2, 3, 4, 20])
+def test_the_layers_of_the_first_steps_are_not_taken_for_steps(steps):
+    job = Job()
+    for _ in range(steps):
+        job.compute(0.25)
+        job.collective("all_gather", elements=5000)
+        for _ in range(4):
+            job.compute(0.02, {0: 0.005})
+            job.collective("all_gather")
+    assert job.judge().finding is None
+
+
 def test_a_metric_every_few_steps_does_not_change_the_pace():
     job = Job()
     for _ in range(8):

@@ -57,12 +57,13 @@ class History:
         return self._collective(unfinished[0]) if unfinished else None
 
     def step(self) -> float | None:
-        times = [self._entries[start].time for start in self._recent_starts()]
-        gaps = sorted(after - before for before, after in zip(times, times[1:]))
+        gaps = self._recent_gaps()
         return gaps[len(gaps) // 2] if gaps else None
 
     def timeline(self, world: int) -> Timeline | None:
         """The larger the job, the fewer entries each rank gives."""
+        if not self._is_steady():
+            return None
         starts, room = self._recent_starts(), max(_ALL_TIMELINES // world, _SHORTEST_TIMELINE)
         if starts and starts[-1] - starts[0] > room:
             starts = starts[-1 - max(room // 8, 8) :]
@@ -84,6 +85,15 @@ class History:
             ],
             is_timed=is_timed,
         )
+
+    def _is_steady(self) -> bool:
+        """Whether typical steps take up most of the time. Early in a job, a layer's call passes for a step's."""
+        gaps, longest = self._recent_gaps(), 2 * (self.step() or 0.0)
+        return sum(gap for gap in gaps if gap <= longest) >= sum(gaps) / 2
+
+    def _recent_gaps(self) -> list[float]:
+        times = [self._entries[start].time for start in self._recent_starts()]
+        return sorted(after - before for before, after in zip(times, times[1:]))
 
     def _recent_starts(self) -> list[int]:
         if not self._starts:
