@@ -91,6 +91,8 @@ def shard(model: GPT, world: World, *, within_nodes: bool, dtype: torch.dtype, g
 
     `within_nodes` makes it HSDP: each node has the whole model, so only gradients cross the network.
     """
+    if world.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise UserError(f"torch {torch.__version__} can shard only on GPUs", "Upgrade torch, or use --parallel ddp")
     if within_nodes:
         sizes = [len(ranks) for ranks in world.ranks_by_node()]
         if len(set(sizes)) > 1:

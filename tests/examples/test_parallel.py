@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from core import checkpoint
+from core import checkpoint, parallel
 from core.errors import UserError
 from core.model import GPT, GPTConfig
 from core.parallel import Parallelism
@@ -189,6 +189,12 @@ def test_merging_does_not_replace_a_newer_file(start):
 @slow
 def test_muon_puts_each_sharded_matrix_together_once(start):
     assert "collectives=4\n" in start("../tests/examples/count_collectives.py", "a", "b").succeeds().output()
+
+
+def test_sharding_on_the_cpus_of_an_older_torch_is_a_clear_error(monkeypatch):
+    monkeypatch.delattr(torch.cpu.Stream, "record_event", raising=False)
+    with pytest.raises(UserError, match="can shard only on GPUs"):
+        parallel.shard(None, World(), within_nodes=False, dtype=torch.float32, gradient_dtype=torch.float32)
 
 
 @slow
