@@ -37,9 +37,9 @@ def test_every_kind_of_fault_meets_every_target():
 def test_a_lost_save_is_noticed(monkeypatch):
     def sabotage(trial, node):
         OUTAGES["reboot"].inject(trial, node)
-        shutil.rmtree(trial.world.workspace(node) / ".spin/saves")
-        for folder in list(trial.world.workspace(node).rglob("ckpt")):
-            shutil.rmtree(folder, ignore_errors=True)
+        for name in ("saves", "ckpt"):  # Spin's copies, and the script's files
+            for folder in list(trial.world.workspace(node).rglob(name)):
+                shutil.rmtree(folder)
 
     require(NamespaceCluster.available())
     monkeypatch.setitem(OUTAGES, "sabotage", Outage(sabotage, OUTAGES["reboot"].mend, target="all"))
