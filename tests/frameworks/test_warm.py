@@ -18,8 +18,6 @@ def backward(loss, *args, backward=torch.Tensor.backward, **options):
     backward(loss, *args, **options)
 torch.Tensor.backward = backward
 runpy.run_path(sys.argv[1], run_name="__main__")
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()  # or one of its threads may abort the exit
 """
 
 
