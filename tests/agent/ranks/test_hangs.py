@@ -55,6 +55,18 @@ def test_a_wait_is_only_noted_until_it_has_lasted(culprit, steps, function, thre
     assert blamed(job.judge(after=2)) == ("hang", [culprit])
 
 
+def test_a_rank_is_still_starting_though_other_groups_have_got_through_some_layers():
+    job = Job(groups=MESH)
+    for _ in range(4):
+        job.compute(0.01)
+        job.collective("all_gather", "shard-0")
+    job.ranks[0].enter("all_reduce", "copy-0")
+    job.ranks[1].enter("all_reduce", "copy-1")
+    job.ranks[2].enter("all_gather", "shard-1")
+    assert job.judge(after=25).finding is None
+    assert blamed(job.judge(after=10)) == ("hang", [3])
+
+
 def test_a_rank_that_runs_its_model_does_not_hang_but_one_that_polls_does():
     job = hung(0)
 

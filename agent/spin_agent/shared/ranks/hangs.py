@@ -128,15 +128,14 @@ def _threshold(absent: RankEvidence, wait: Wait, count: int) -> float:
         threshold = _WHILE_BUSY
     elif absent["activity"] == "long-task":
         threshold = _FOR_A_LONG_TASK
-    elif _is_starting(wait):
+    elif _is_starting(wait.ranks[0]) or (absent["condition"] == "running" and _is_starting(absent)):
         threshold = _AT_START
     else:
         threshold = _FOR_RANK_0 if absent["rank"] == 0 and count == 1 else THRESHOLD
     return _at_least(threshold, wait.ranks[0]["usual_pause"])
 
 
-def _is_starting(wait: Wait) -> bool:
-    one = wait.ranks[0]
+def _is_starting(one: RankEvidence) -> bool:
     return one["condition"] == "starting" or bool(one["is_recorded"] and one["step"] is None)
 
 
