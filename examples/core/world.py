@@ -3,6 +3,7 @@
 Every method is a collective: all ranks call it, in the same order. Plain `python` is a world of one.
 """
 
+import functools
 import gc
 import os
 import socket
@@ -105,15 +106,16 @@ class World:
     @contextmanager
     def patiently(self) -> Iterator[None]:
         """`together`, for work that may outlast the usual timeout of a collective: 10 minutes on NCCL, 30 on gloo."""
-        if self.size == 1:
-            with self.together():
-                yield
-            return
-        patient = replace(self, group=dist.new_group(timeout=timedelta(days=7)))
-        patient.gather(None)  # NCCL connects at the first use, with a timeout of its own
-        with patient.together():
+        with (_patient(self) if self.size > 1 else self).together():
             yield
-        dist.destroy_process_group(patient.group)
+
+
+@functools.cache
+def _patient(world: World) -> World:
+    """Kept until `leave`. In torch 2.6, freeing a gloo group just after a collective can deadlock."""
+    patient = replace(world, group=dist.new_group(timeout=timedelta(days=7)))
+    patient.gather(None)  # NCCL connects at the first use, with a timeout of its own
+    return patient
 
 
 def join() -> World:
@@ -135,6 +137,7 @@ def join() -> World:
 
 def leave() -> None:
     if dist.is_initialized():
+        _patient.cache_clear()
         gc.collect()  # a DDP model in a reference cycle would keep the group alive too
         dist.destroy_process_group()
 
