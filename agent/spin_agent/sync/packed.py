@@ -20,7 +20,7 @@ _MARSHAL_VERSION = 4  # the newest that Python 3.8 reads
 _SIGNATURE = struct.Struct("<qqqQ")
 
 
-def write(path: str, source: Signature, files: Manifest, signatures: dict[str, Signature], rest: object) -> None:
+def write(path: str, source: Signature, files: Manifest, signatures: dict[str, Signature], rest: Any) -> None:
     with contextlib.suppress(OSError, struct.error):  # a full disk, or a file dated after 2262
         fields = [[entry[field] for entry in files.values()] for field in range(len(Entry._fields))]
         numbers = b"".join(_SIGNATURE.pack(*signature) for signature in signatures.values())
