@@ -1,6 +1,6 @@
 """Asynchronous successive halving (Li et al., "A System for Massively Parallel Hyperparameter Tuning", 2020).
 
-Trials are compared at rungs: when they have printed the metric r times, 3r times, 9r times and so on. One goes on only
+Trials are compared at rungs: when they have printed the metric r times, 2r times, 4r times and so on. One goes on only
 while it is in the best third of those that have reached its highest rung. No trial waits for another.
 """
 
@@ -11,7 +11,8 @@ import math
 from typing import Collection, Sequence
 
 REDUCTION = 3
-_RUNGS_THAT_COUNT = 4  # from the top. A metric that is printed at every step is mere noise at the lowest ones
+_GROWTH = 2  # with 3, a run of twenty evaluations would be judged only twice before its end
+_RUNGS_THAT_COUNT = 5  # from the top. A metric that is printed at every step is mere noise at the lowest ones
 
 
 class Rung:
@@ -34,13 +35,13 @@ class Rung:
     def is_behind(self, trial: int, maximize: bool) -> bool:
         value, ordered = self.values[trial], self._sorted
         ahead = len(ordered) - bisect.bisect_right(ordered, value) if maximize else bisect.bisect_left(ordered, value)
-        return len(self.values) >= REDUCTION and ahead * REDUCTION >= len(self.values)
+        return ahead * REDUCTION >= len(self.values)
 
 
 def at_rungs(values: Sequence[float], first_rung: int) -> list[float]:
     """A trial's value at each rung that it has reached. One that has become NaN need not go on to its next."""
     found: list[float] = []
-    while (count := first_rung * REDUCTION ** len(found)) <= len(values):
+    while (count := first_rung * _GROWTH ** len(found)) <= len(values):
         found.append(values[count - 1])
     return [*found, math.nan] if values and math.isnan(values[-1]) else found
 
