@@ -1,12 +1,11 @@
 import collections
 import random
-import shutil
 
 import pytest
 
 from tests.chaos import campaign, endurance
 from tests.chaos.faults import FAULTS
-from tests.chaos.outages import OUTAGES, Outage
+from tests.chaos.outages import OUTAGES
 from tests.chaos.trial import NODES, Scenario, Trial
 from tests.cluster import NamespaceCluster
 from tests.conftest import require
@@ -35,15 +34,10 @@ def test_every_kind_of_fault_meets_every_target():
 
 @pytest.mark.slow
 def test_a_lost_save_is_noticed(monkeypatch):
-    def sabotage(trial, node):
-        OUTAGES["reboot"].inject(trial, node)
-        for name in ("saves", "ckpt"):  # Spin's copies, and the script's files
-            for folder in list(trial.world.workspace(node).rglob(name)):
-                shutil.rmtree(folder)
-
     require(NamespaceCluster.available())
-    monkeypatch.setitem(OUTAGES, "sabotage", Outage(sabotage, OUTAGES["reboot"].mend, target="all"))
-    scenario = endurance.Scenario(0, 2, 0, False, 20, (endurance.Round(("sabotage",), 0, 0),))
+    safe_step = endurance.Endurance._safe_step
+    monkeypatch.setattr(endurance.Endurance, "_safe_step", lambda trial: safe_step(trial) + 1000)  # never saved
+    scenario = endurance.Scenario(0, 2, 0, False, 20, (endurance.Round(("worker killed",), 0, 0),))
     [result] = campaign.run([scenario], parallel=1, on_result=print)
     assert "lost save" in result.misses
 
