@@ -271,6 +271,59 @@ def test_a_number_printed_once_at_the_end_is_kept(before):
     assert (found["val_loss"], found["answer"], "lr" in found) == ([0.4], [42], False)
 
 
+LOG = "2025-01-02 03:04:05,678 digits INFO: "
+
+
+@pytest.mark.parametrize(
+    ("heading", "indent", "name"),
+    [
+        (f"{LOG}Epoch[3] done\n - Test metrics:", " \t", "test"),
+        ("***** eval metrics *****", "  ", "eval"),
+        ("Validation results:", "    ", "validation"),
+        ("Epoch 3 validation:", "  ", "validation"),
+        ("Results on the test set:", "  ", "test"),
+        ("== Test ==", "\t", "test"),
+        (f"{LOG}Test results:", f"{LOG}\t", "test"),
+        ("[rank0]: Test:", "[rank0]:   ", "test"),
+    ],
+)
+def test_a_heading_labels_the_indented_lines_under_it(heading, indent, name):
+    lines = [" - Train metrics:", "\tLoss: 3", heading, f"{indent}Acc: 0.5", f"{indent}Loss: 8", "saved", "  f1: 1"]
+    assert values(*lines) == {"train_loss": [3], f"{name}_loss": [8], f"{name}_acc": [0.5], "f1": [1]}
+
+
+@pytest.mark.parametrize(
+    "text", ["mode=test", "split: test", "reading data/test", "** Running Evaluation **", "Latest:"]
+)
+def test_other_mentions_of_a_phase_are_no_headings(text):
+    assert values(text, "  loss: 1") == {"loss": [1]}
+
+
+def test_a_heading_leaves_alone_what_is_not_its_own():
+    assert values("Test:", "  test_loss: 1", "  train loss: 2") == {"test_loss": [1], "train_loss": [2]}
+    assert values("Test:", " 40%|██| 4/10 [00:01<00:02, 3it/s, loss=5]") == {"loss": [5]}
+    assert values("Training:", "  step 1 loss 3", "saved", "  step 2 loss 2") == {"loss": [3, 2]}
+    padded = [f"INFO - app -   {text}" for text in ("** Eval results **", "  acc = 1", "step=1 loss=2")]
+    assert values(*padded) == {"loss": [2], "eval_acc": [1]}
+
+
+@pytest.mark.parametrize("prefix", ["", LOG])
+@pytest.mark.parametrize("times", [1, 2])
+def test_an_indented_list_of_settings_is_left_out_though_no_step_is_printed(prefix, times):
+    listed = ["Options:", "\tbatch_size: 32", "\tnet: small", "\tmomentum: 0.9", "\tlr: 0.1"]
+    settings = [prefix + line for line in listed] * times
+    assert values(*settings) == {}
+    assert values(*settings, "answer=42") == {"answer": [42]}
+    assert values(*settings, "loss=2", "lr=5", "  took: 7") == {"loss": [2], "lr": [5], "took": [7]}
+
+
+def test_indented_numbers_that_are_no_settings_are_kept():
+    block = ["  latency: 3", "  memory: 4", "  speed: 5"]
+    assert values("  answer=42") == {"answer": [42]} and values("score=3") == {"score": [3]}
+    for lines in (["Results:", *block], ["loss=1", *block], block * 4):
+        assert {"latency", "memory", "speed"} <= set(values(*lines))
+
+
 def test_nan_stays_nan():
     found = values("loss=1", "loss: NaN", "loss nan", "{'loss': 'nan'}", "loss=tensor(nan)", "loss=-inf")["loss"]
     assert list(map(str, found)) == ["1.0", *["nan"] * 4, "-inf"]

@@ -63,6 +63,14 @@ def test_however_the_output_arrives_the_points_are_the_same_and_no_half_number_i
     assert job.loss() == expected
 
 
+def test_a_heading_and_a_list_of_settings_hold_from_one_reading_to_the_next(job):
+    settings = "\tseed: 1\n\twidth: 64\n\tdepth: 2\n" * 2
+    for line in f"{settings} - Train metrics:\n\tLoss: 2\n - Test metrics:\n\tAcc: 1\n\tLoss: 3\n".splitlines(True):
+        job.print(line)
+        found = queries.latest(job.folder, [])
+    assert found == {"train_loss": 2, "test_loss": 3, "test_acc": 1}
+
+
 def test_the_log_is_read_once(job, bytes_read):
     job.print(steps(1, 1000))
     assert len(job.loss()) == 1000

@@ -15,6 +15,7 @@ from spin_agent.shared.metrics import STEP_NAMES, compile_pattern, headline_firs
 
 MOST_NAMES = 200  # for each rank; twice as many if they are losses and the like, which may come only at the end
 _MOST_LABELS = 64  # ranks that one stream can speak for
+_SEVERAL = 3  # indented names that make a list of settings
 _NAN = math.nan
 
 
@@ -61,7 +62,13 @@ class Collector:
         is_plain = not (layout.is_bar or stream.evaluation)
         for tag, name, value in readings:
             track = self.tracks.get((number, rank, tag, name))  # type: ignore[call-overload]  # quicker than a Key
-            if is_plain and track is not None and track.attempt == stream.attempt and track.counted == is_counted:
+            if (
+                is_plain
+                and track is not None
+                and track.attempt == stream.attempt
+                and track.counted == is_counted
+                and (track.is_measured or not track.is_listed)
+            ):
                 track.add(step, seconds, value, stream.epoch, layout.form)
             else:
                 key = Key(number, rank, tag, name)
@@ -97,6 +104,11 @@ class Collector:
         track, is_counted = self.tracks.get(key), not math.isnan(step) or layout.epoch is not None
         if track is None and (track := self._new_track(key, stream, layout, seconds)) is None:
             return
+        if track.is_listed and not self._may_be_a_setting(key, track, 3):
+            track.is_measured = True
+        elif track.is_listed and not layout.is_listed and self._has_begun(key.stream):
+            track.replace(array.array("d"))  # the setting is no point of what training prints under its name
+            track.at, track.is_measured = [seconds, self.line], True
         if is_counted and not track.counted:
             if self._may_be_a_setting(key, track, 3):  # `lr=0.1` in a header is no point of `step=1 lr=0.01`
                 track.replace(array.array("d"))
@@ -121,7 +133,13 @@ class Collector:
         self._counts[source] += 1
         is_measured = is_given or bool(layout.table)
         track = self.tracks[key] = Track(self._folder, (seconds, self.line), stream.attempt, is_measured)
+        track.is_listed = layout.is_listed and not self._has_begun(key.stream)  # this track counts too
         return track
+
+    def _has_begun(self, stream: int) -> bool:
+        return any(
+            key.stream == stream and (one.counted or names.is_quality(key.name)) for key, one in self.tracks.items()
+        )
 
     def _may_be_a_setting(self, key: Key, track: Track, repeats: int) -> bool:
         is_measured = track.counted or track.is_measured or names.is_quality(key.name)
@@ -146,6 +164,8 @@ class Collector:
     def _measurements(self) -> list[tuple[Key, Track]]:
         """Leave out the settings: numbers with no step that are printed before training begins, and not again."""
         tracks = [(key, track) for key, track in self.tracks.items() if len(track)]
+        if len({key.name for key, track in tracks if track.is_listed}) >= _SEVERAL:  # even before training begins
+            tracks = [one for one in tracks if not (one[1].is_listed and self._may_be_a_setting(*one, 3))]
         counted = [track.at for _, track in tracks if track.counted]
         repeats = 3 if counted else 1  # a script may print its defaults, and then what overrides them
         measured = counted or [track.at for key, track in tracks if not self._may_be_a_setting(key, track, 1)]

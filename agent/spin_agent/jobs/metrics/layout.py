@@ -67,6 +67,7 @@ class Layout(NamedTuple):
     is_bar: bool = False  # it is drawn again and again, with values that may not be new
     is_rank_sure: bool = True  # a `rank=8` behind the loss may be LoRA's
     table: Literal["", "row", "cell"] = ""  # a row under a header, or a name and its value
+    is_listed: bool = False  # it is indented under no heading of results, and has no step: settings look so
     form: int = 0  # equal for lines that one statement has printed
 
 

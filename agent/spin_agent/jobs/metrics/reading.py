@@ -26,7 +26,7 @@ from spin_agent.shared import manifest, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.operations.jobs import SHARED
 
-_VERSION = 1  # a higher one has all logs read again
+_VERSION = 2  # a higher one has all logs read again
 _CHUNK = 256 << 10
 _SAVE_EVERY = 64 << 20
 _SAMPLE = 1 << 20  # of a stream that may only repeat another rank's numbers

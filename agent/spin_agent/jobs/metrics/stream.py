@@ -8,7 +8,7 @@ import re
 import zlib
 from typing import Iterator, Sequence
 
-from spin_agent.jobs.metrics import names, numbers, tables
+from spin_agent.jobs.metrics import headings, names, numbers, tables
 from spin_agent.jobs.metrics.layout import Field, Layout, layout_of
 from spin_agent.jobs.metrics.numbers import MARK
 from spin_agent.shared.operations.jobs import SHARED
@@ -31,15 +31,17 @@ class Stream:
         self._lines_since_row = 0
         self._row = self._stride = math.nan  # the counter in the table's last row, and its longest advance
         self._block = ""  # in a "traceback", or in the "settings" that a printed object lists
+        self._phase, self._indent = "", 0  # of the heading that holds for lines that are indented further
 
     def lines(self, data: bytes, wants_all: bool) -> Iterator[tuple[str, list[str], Layout]]:
         """Yield the lines that have numbers, or all: each with its parts, and their layout."""
         header, block, split, join = tuple(self._header), self._block, numbers.split, MARK.join
+        phase, indent = self._phase, self._indent
         for line in numbers.lines(data):
             if not line or len(line) > _LONGEST_LINE:
                 continue
             parts = split(line)
-            layout, new_header, block = _judge(join(parts[::2]), header, block)
+            layout, new_header, block, phase, indent = _judge(join(parts[::2]), header, block, phase, indent)
             if new_header:
                 header, self._lines_since_row, self._row, self._stride = new_header, -1, math.nan, math.nan
             elif layout.table == "row" and not self._continues_table(parts, layout):
@@ -48,7 +50,7 @@ class Stream:
                 self._lines_since_row += 1
             if layout is not _NOTHING or wants_all:
                 yield line, parts, layout
-        self._header, self._block = header, block
+        self._header, self._block, self._phase, self._indent = header, block, phase, indent
 
     def rank_in(self, parts: list[str], layout: Layout) -> int:
         """The rank that a line says it is from, or -1."""
@@ -83,7 +85,25 @@ def value_of(parts: list[str], field: Field) -> float:
 
 
 @functools.lru_cache(maxsize=512)
-def _judge(shape: str, header: tuple[str, ...], block: str) -> tuple[Layout, tuple[str, ...] | None, str]:
+def _judge(
+    shape: str, header: tuple[str, ...], block: str, phase: str, indent: int
+) -> tuple[Layout, tuple[str, ...] | None, str, str, int]:
+    """What `_parse` finds, seen under the heading that holds, and the heading that holds after the line."""
+    layout, new_header, block = _parse(shape, header, block)
+    if phase and headings.indent_of(shape) <= indent:
+        phase, indent = "", 0
+    if not layout.fields:
+        heading = headings.heading_of(shape)
+        if heading and not (phase and heading[0] == headings.UNNAMED):
+            phase, indent = heading
+    elif phase:
+        layout = headings.under(phase, layout)
+    elif not (layout.step or layout.epoch) and headings.indent_of(shape):
+        layout = layout._replace(is_listed=True)
+    return layout, new_header, block, phase, indent
+
+
+def _parse(shape: str, header: tuple[str, ...], block: str) -> tuple[Layout, tuple[str, ...] | None, str]:
     """A line's layout, its columns if it is a header, and the block that holds after it."""
     layout = _NOTHING
     if new_header := tables.header_of(shape):

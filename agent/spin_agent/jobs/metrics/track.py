@@ -15,7 +15,7 @@ WIDTH = 4  # doubles in a point: step, seconds, value, epoch. A step or an epoch
 MOST_POINTS = 100_000
 _POINT_SIZE = 8 * WIDTH
 _KEPT_AT_HAND = 256
-_SAVED = ("at", "counted", "attempt", "stored", "edition", "stride", "skipped", "is_measured", "form")
+_SAVED = ("at", "counted", "attempt", "stored", "edition", "stride", "skipped", "is_measured", "is_listed", "form")
 
 
 class Track:
@@ -24,6 +24,7 @@ class Track:
         self.at = list(at)  # when it first came: the time, and the line
         self.attempt = attempt  # the latest that has added to it
         self.is_measured = is_measured  # it is surely no setting
+        self.is_listed = False  # it first came in an indented line, before any loss or step
         self.form = 0  # of the line that its last point is from
         self.counted = False  # its lines have a step or an epoch
         self.edition = os.urandom(4).hex()  # names the file, and changes if any point but the last does
