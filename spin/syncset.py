@@ -285,7 +285,7 @@ class SyncSet:
         from spin.jobs.sweeps.space import factors_of
 
         rules = SweepRules(per_node, among, stop_early, first_rung, maximize)
-        factors = factors_of(command, params, rows, trials, seed, self._context.reporter.warn)
+        factors = factors_of(command, params, rows, trials, seed, self._context.reporter.warn, stop_early is not None)
         return Submission(self._context, self._pusher, settings).sweep(command, factors, rules)
 
     def plan_sweep(
@@ -296,13 +296,21 @@ class SyncSet:
         rows: Rows | None = None,
         trials: int | None = None,
         seed: int | None = None,
+        stop_early: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> Sequence[PlannedTrial]:
         """List the trials that `sweep` would run."""
         from spin.jobs.sweeps.space import factors_of, planned
 
         warn = self._context.reporter.warn
-        return planned(factors_of(command, params, rows, trials, seed, warn), command, env or {}, warn)
+        factors = factors_of(command, params, rows, trials, seed, warn, stop_early is not None)
+        return planned(factors, command, env or {}, warn)
+
+    def rest_of(self, sweep: str) -> list[dict[str, str]]:
+        """The parameters of the trials that a sweep has left undone or failed, as `rows` for another."""
+        from spin.jobs.sweeps.lookup import rest_of
+
+        return rest_of(self._context, sweep)
 
     def retry_failed(self, sweep: str | None = None, *, push: bool = False) -> Sweep:
         """Run a sweep's failed trials again, and go on with it. With `push`, on the project as it is now."""

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 @set_argument
 @click.option("-p", "--param", "params", metavar="NAME=VALUES", multiple=True, help="A,B,C or 1..3 or 1e-5..1e-2:log.")
 @click.option("--csv", "rows", metavar="FILE", help="One trial for each row. The first names the parameters.")
+@click.option("--rest-of", metavar="SWEEP", help="The trials that an earlier sweep left undone or failed.")
 @click.option("--trials", metavar="N", type=click.IntRange(1), help="Draw N trials at random, in place of the grid.")
 @click.option("--seed", metavar="S", type=int, help="Of that draw.  [default: 0]")
 @click.option("--per-node", metavar="N", type=click.IntRange(1), help="Trials at a time.  [default: 1, or by --gpus]")
@@ -51,6 +52,7 @@ def sweep(
     set_name: str,
     argv: tuple[str, ...],
     params: tuple[str, ...],
+    rest_of: str | None,
     by: str | None,
     dry_run: bool,
     retry_failed: bool,
@@ -69,12 +71,16 @@ def sweep(
     settings = settings_of(interactive=False, **flags)
     with as_start_errors():
         syncset = open_set(set_name)
+    if rest_of is not None:
+        if space["rows"] is not None or retry_failed:
+            raise UsageError("--rest-of cannot go with --csv or --retry-failed", "Each of them says which trials run.")
+        space["rows"] = syncset.rest_of(rest_of)
     if retry_failed:
         if dry_run:
             raise UsageError("--retry-failed and --dry-run exclude each other", "`spinctl results` lists the trials.")
         started = _retry(syncset, argv, flags["name"], flags["push"], is_restated=any(space.values()))
     elif dry_run:
-        _list(syncset, argv, space, settings["env"], as_json)
+        _list(syncset, argv, {**space, "stop_early": flags["stop_early"]}, settings["env"], as_json)
         return 0
     else:
         started = syncset.sweep(argv, **space, **settings)

@@ -107,7 +107,9 @@ class SweepView:
 
     def _obstacle(self) -> str | None:
         if self._lacks_voters:
-            return f"it waits for a majority of {', '.join(voters_among(self.spec['members']))} to reach each other"
+            first, *others = voters = voters_among(self.spec["members"])
+            needed = f"a majority of {', '.join(voters)} to reach each other" if others else first
+            return f"it waits for {needed}; to go on elsewhere, stop it and start another sweep with --rest-of"
         for name, summary in self.summaries.items():
             if summary["problem"]:
                 return f"{name} cannot store its votes: {summary['problem']}"

@@ -23,7 +23,7 @@ def test_an_early_stopped_sweep_finds_one_of_the_best_three_in_half_the_steps(ss
         steps = len(world.spin("logs", name, "--grep", r"step=\d+ loss=").stdout.splitlines())
         return [trial["params"] for trial in world.json("results", name, "--by", "val_loss")["trials"]], steps
 
-    (full, all_steps), (early, steps) = sweep("full"), sweep("early", "--stop-early", "val_loss", "--trials", "21")
+    (full, all_steps), (early, steps) = sweep("full"), sweep("early", "--stop-early", "val_loss")
     print(f"{steps} of {all_steps} steps found the grid's number {full.index(early[0]) + 1}: {early[0]}")
     assert all_steps == 21 * STEPS
     assert early[0] in full[:3] and steps <= all_steps / 2

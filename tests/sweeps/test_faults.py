@@ -96,12 +96,15 @@ def test_after_all_nodes_have_rebooted_one_command_lets_the_sweep_go_on(own_worl
 
 
 @pytest.mark.slow
-def test_a_sweep_without_its_majority_says_so_and_can_be_stopped(own_world):
+def test_a_sweep_without_its_majority_says_so_and_another_runs_the_rest(own_world):
     world = own_world(2)
     bench = Bench(world, [600, 600], 5, lost_after="60s")
     wait_until(lambda: len(bench.lines("started")) == 2, "two trials")
     world.cluster.crash("node0")
-    wait_until(lambda: "majority of node0" in world.spin("jobs", "s").stdout, "the lack to be named")
+    wait_until(lambda: "it waits for node0;" in world.spin("jobs", "s").stdout, "the lack to be named")
+    rest = ["--name", "rest", "--rest-of", "s", "--", "echo", "val_loss={x}"]
+    assert "Stop it first" in world.spin("sweep", *rest, code=2).stderr
     assert world.json("stop", "s")["state"] == "stopped" and not world.job_processes()
+    assert [trial["metrics"]["val_loss"] for trial in world.json("sweep", *rest)["trials"]] == [0, 1, 2, 3, 4]
     world.cluster.boot("node0")
     world.spin("wait", "s", code=130)

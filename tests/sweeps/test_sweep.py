@@ -35,6 +35,8 @@ def test_a_sweep_from_start_to_clean(world):
     assert (row["name"], row["state"], row["sweep"]["total"]) == ("lr", "failed", 3)
     trial = world.json("jobs", "lr.1")
     assert (trial["state"], trial["isolated"], trial["command"][2]) == ("failed", True, "2")
+    rest = world.json("sweep", "--rest-of", "lr", "--dry-run", *line[-5:])["trials"]
+    assert [trial["params"] for trial in rest] == [{"lr": "2", "tag": tag}]
     assert "such as lr.0" in world.spin("stacks", "lr", code=2).stderr
 
     assert world.json("clean", "--older-than", "0s")["kept"] == [row["id"]]
@@ -48,6 +50,9 @@ def test_a_dry_run_contacts_no_node(local_world):
     local_world.write({"t.csv": "a;b\r\nx y;1\r\n"})
     found = local_world.json("sweep", "--csv", "t.csv", "-p", "c=1..2", "--dry-run", "--", "f", "{a}", "{b}{c}")
     assert [trial["command"] for trial in found["trials"]] == [["f", "x y", "11"], ["f", "x y", "12"]]
+    shuffled = local_world.json("sweep", "-p", "a=0..9", "--stop-early", "loss", "--dry-run", "--", "f", "{a}")
+    order = [trial["params"]["a"] for trial in shuffled["trials"]]
+    assert order != sorted(order) == list("0123456789")
     assert "1,000,000 trials" in local_world.spin("sweep", "-p", "a=1..1000000", "--", "f", "{a}", code=2).stderr
 
 
@@ -106,7 +111,7 @@ def test_trials_span_nodes_and_claim_free_gpus(local_world, gpus):
 
 def test_trials_that_are_behind_are_stopped_early(syncset, local_world):
     script = "echo step=1 acc={acc}; echo step=2 acc={acc}; [ {acc} = 9 ] || exec sleep 600"
-    sweep = syncset.sweep(["sh", "-c", script], {"acc": "9,1,2"}, stop_early="acc", maximize=True)
+    sweep = syncset.sweep(["sh", "-c", script], rows=[{"acc": acc} for acc in "912"], stop_early="acc", maximize=True)
     assert sweep.wait(60).state == "succeeded"
     found = [(trial.stopped_early, trial.metrics["acc"]) for trial in sweep.trials().trials]
     assert found == [(False, 9), (True, 1), (True, 2)]

@@ -37,6 +37,7 @@ def factors_of(
     trials: int | None,
     seed: int | None,
     warn: Callable[[str], None],
+    stops_early: bool = False,
 ) -> list[Factor]:
     """Each row is tried with every combination of the parameters. With `trials`, so many are drawn from all that."""
     check_command(command, {})
@@ -44,6 +45,9 @@ def factors_of(
     axes = {name: _axis(name, given, warn) for name, given in (parameters or {}).items()}
     names = [*(table["names"] if table else ()), *axes]
     _check_names(names)
+    if trials is None and stops_early and table is None:
+        # In a grid's order trials often get steadily better, so that none is behind those before it.
+        trials = count_trials(_grid(None, axes))
     if trials is None and seed is not None:
         raise UsageError("--seed is for drawing --trials", "For a parameter, write -p seed=1..3.")
     if trials is None:
