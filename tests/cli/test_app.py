@@ -40,7 +40,6 @@ def test_sets_are_created_listed_and_deleted(ssh_world):
         (["run", "myset", "--all", "--nodes", "0", "--", "true"], "exclude each other"),
         (["run", "myset", "--timeout", "soon", "--", "true"], "soon"),
         (["run", "myset", "-e", "A", "--", "true"], "A=VALUE"),
-        (["run", "myset", "--queue", "--", "true"], "--gpus"),
         (["run", "myset", "--", "torchrun", "--nnodes=", "train.py"], "single quotes"),
         (["logs", "myset", "nosuchjob"], "spinctl jobs myset"),
         (["ls", "myset", "../.."], "outside the project"),

@@ -25,7 +25,7 @@ def still_clock(monkeypatch):
 
 def job(**given):
     known = {"id": "abc", "owner": "me", "state": "running", "started": moment(NOW), "command": ["train"], "env": {}}
-    blank = dict.fromkeys(field.name for field in dataclasses.fields(JobInfo))
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(JobInfo)) | {"metrics": {}}
     return JobInfo(**{**blank, **known, "nodes": [JobNode("gpu0", 0, "running", None)], **given})
 
 

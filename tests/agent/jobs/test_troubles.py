@@ -103,7 +103,7 @@ def test_a_job_whose_folder_is_deleted_can_be_followed_and_stopped(local_world):
 
 
 def test_with_nowhere_to_write_a_dead_job_still_ends(tmp_path, monkeypatch):
-    spec = {"members": ["a"], "size": 1, "master_port": 1, "grace": 0, "lost_after": 12}
+    spec = {"members": ["a"], "size": 1, "master_port": 1, "grace": 0, "lost_after": 12, "isolate": False}
     record = JobFolder(str(tmp_path / "job"))
     record.create(spec)
     record.save(folder.first_state(spec, "a", "", "marker", str(tmp_path / "socket")) | {"supervisor": ("", 0, None)})
@@ -243,8 +243,8 @@ def test_a_bug_in_a_waiting_jobs_thread_ends_the_job(tmp_path, syncset, monkeypa
     node_paths = NodePaths("node0", str(tmp_path), str(tmp_path / "state"))
     spec = {**syncset.run(["true"])._spec, "id": "job", "waits": True}
     monkeypatch.setattr("spin_agent.jobs.submit.rehearsal.check_command", lambda *_: [])
-    monkeypatch.setattr("spin_agent.jobs.submit.pending_job.PendingJob._await_turn", lambda _: {}["bug"])
-    params = {"name": "node0", "pem": None}
+    monkeypatch.setattr("spin_agent.jobs.submit.pending_job.PendingJob._start", lambda _: {}["bug"])
+    params = {"name": "node0", "pem": None, "secrets": {}, "has_given_env": False}
     submission = {"spec": spec, "params": params, "shared_folders": [], "contacts": {}, "assumed": None, "push": None}
     jobs = PendingJobs(node_paths)
     jobs.submit(submission, None, b"")
