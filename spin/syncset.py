@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from spin.jobs.info import JobInfo
     from spin.jobs.job import Job, Stacks
     from spin.jobs.logs import LogLine
+    from spin.jobs.options import RunSettings
     from spin.jobs.rank_ranges import RankChoice
     from spin.jobs.ranks import Ranks
-    from spin.jobs.submit import RunSettings
     from spin.jobs.sweeps.space import Parameters, PlannedTrial, Rows
     from spin.jobs.sweeps.sweep import Sweep
     from spin.jobs.terminal import Terminal

@@ -5,13 +5,41 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from spin.config import SetConfig, Task, check_env_name
+from spin.config.arguments import Duration, NodeChoice
 from spin.config.scalars import check_module_name
 from spin.errors import UsageError
 from spin_agent.shared.jobs import Role, Spec
 
 _EMPTIED = r"(?<!\S)--(nnodes|node[-_]rank|nproc[-_]per[-_]node|master[-_](addr|port)|rdzv[-_]endpoint)=(:\d*)?(?!\S)"
+
+
+class RunSettings(TypedDict, total=False):
+    """The options of `run` and `task`, named after their flags."""
+
+    nodes: NodeChoice  # also "all" and "any[:N]"; by default the first node
+    name: str | None
+    push: bool
+    env: Mapping[str, str] | None
+    secrets: Sequence[str]
+    timeout: Duration | None
+    grace: Duration | None
+    keep_going: bool
+    torch_env: bool
+    literal: bool
+    isolate: bool
+    from_job: str | None
+    restarts: int | None
+    stall_timeout: Duration | None
+    hang_timeout: Duration | None
+    checkpoints: Sequence[str]  # paths, from the current folder
+    gpus: int | None
+    queue: bool
+    force: bool
+    warm: bool | Sequence[str] | None  # a list names the packages to load ahead
+    terminal: tuple[int, int] | None  # rows and columns
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from spin.config import Node, Task, fold_names
-from spin.config.arguments import Duration, NodeChoice, seconds, selector
-from spin.errors import UsageError, name_some
+from spin.config.arguments import seconds, selector
+from spin.errors import UsageError
 from spin.jobs import checkpoint_paths, secrets, tasks
 from spin.jobs.launch import Launch, as_start_errors
 from spin.jobs.members import Members
-from spin.jobs.options import RunOptions, warm_packages
+from spin.jobs.options import RunOptions, RunSettings, warm_packages
 from spin.jobs.placement import count_of_any, place, pool_of
 from spin.jobs.spec import new_id
 from spin.jobs.variables import warn_of_unexpanded
@@ -25,37 +25,10 @@ from spin_agent.shared.manifest import is_within
 
 if TYPE_CHECKING:
     from spin.jobs.catalog import Catalog
-    from spin.jobs.info import JobInfo
     from spin.jobs.job import Job
     from spin.jobs.sweeps.rules import SweepRules
     from spin.jobs.sweeps.sweep import Sweep
     from spin_agent.shared.sweeps import Factor
-
-
-class RunSettings(TypedDict, total=False):
-    """The options of `run` and `task`, named after their flags."""
-
-    nodes: NodeChoice  # also "all" and "any[:N]"; by default the first node
-    name: str | None
-    push: bool
-    env: Mapping[str, str] | None
-    secrets: Sequence[str]
-    timeout: Duration | None
-    grace: Duration | None
-    keep_going: bool
-    torch_env: bool
-    literal: bool
-    isolate: bool
-    from_job: str | None
-    restarts: int | None
-    stall_timeout: Duration | None
-    hang_timeout: Duration | None
-    checkpoints: Sequence[str]  # paths, from the current folder
-    gpus: int | None
-    queue: bool
-    force: bool
-    warm: bool | Sequence[str] | None  # a list names the packages to load ahead
-    terminal: tuple[int, int] | None  # rows and columns
 
 
 class Submission:
@@ -303,33 +276,13 @@ class Submission:
 
     def _launch(self, ranks: Sequence[Node], options: RunOptions, first: bool) -> Spec:
         if first and self._earlier:
-            self._warn_of_missing_outputs(self._catalog.find(self._earlier["id"]), ranks, options)
+            from spin.jobs.resume.outputs import warn_of_missing_outputs
+
+            warn_of_missing_outputs(self._context, self._catalog, self._earlier["id"], ranks, options)
         members = Members(ranks, self._spares(ranks, options), self._context.reporter)
         launch = Launch(self._context, self._pusher, members, dataclasses.replace(options, snapshot=self._pushed))
         pushes = bool(self._settings.get("push"))
         return launch.run(push=pushes and not self._pushed, compare_project=first and not pushes)
-
-    def _warn_of_missing_outputs(self, earlier: JobInfo, ranks: Sequence[Node], options: RunOptions) -> None:
-        warn, theirs = self._context.reporter.warn, {node.name for node in earlier.nodes}
-        if not earlier.is_over:
-            warn(f"job {earlier.id} is not over; its outputs are copied as they are now")
-        shared_then = self._catalog.specs[earlier.id]["shared"]
-        if not earlier.isolated:
-            warn(f"job {earlier.id} was not isolated, so its outputs are whatever its workspace holds now")
-        elif newly_shared := [path for path in self._context.config.shared if path not in shared_then]:
-            warn(
-                f"{name_some(newly_shared)} became `shared` after job {earlier.id}, so what that job wrote there is "
-                f"not copied; `pull --job {earlier.id}` fetches it"
-            )
-        others = [node.name for node in ranks if node.name not in theirs]
-        members = self._catalog.specs[earlier.id]["members"] if earlier.attempt else ()
-        outputs = "outputs other than its checkpoints" if options.checkpoints else "outputs"
-        remedy = "" if options.checkpoints else "; `--checkpoints PATH` brings a path along"
-        if replaced := [name for name in others if name in members]:
-            where = fold_names(replaced)
-            warn(f"the last attempt of job {earlier.id} was not on {where}, so its {outputs} may be old there{remedy}")
-        if strangers := [name for name in others if name not in members]:
-            warn(f"job {earlier.id} did not run on {fold_names(strangers)}, so its {outputs} are not there{remedy}")
 
     def _spares(self, ranks: Sequence[Node], options: RunOptions) -> list[Node]:
         return [node for node in self._context.config.spares if options.restarts and node not in ranks]

@@ -14,7 +14,7 @@ import click
 import spin
 from spin.cli.app import spinctl
 from spin.config.keys import KEYS, RENAMED_KEYS, TRANSPORTS
-from spin.jobs.submit import RunSettings
+from spin.jobs.options import RunSettings
 
 
 def lines():
