@@ -12,6 +12,7 @@ from spin.core.parallel import each
 from spin.errors import Refused, SpinError, name_some
 from spin.sync.content import Content, LocalContent, NodeContent, SourceChanged
 from spin.sync.distribution import Distribution, new_token, retrying
+from spin.sync.listing import warn_of_missing_code
 from spin.sync.push import report_side_effects
 from spin.sync.results import PushResult, summarise
 from spin.sync.scan import Hasher, Tree, metadata_of, walk
@@ -98,6 +99,7 @@ def _in_project(context: Context, path: str) -> Content:
 def _on_node(context: Context, path: str, node: Node, job: str | None, token: str) -> Content:
     workdir = context.workdir
     listing = context.connections.call(node, sync.list_files(workdir=workdir, job=job, paths=[path], recursive=True))
+    warn_of_missing_code(context, {node: listing})
     if not listing["matched"]:
         if job:
             raise SpinError(

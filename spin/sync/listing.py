@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from spin.config import Node
+from spin.config import Node, fold_names
 from spin.core.parallel import each
 from spin.errors import SpinError
 from spin.transport.context import Context
@@ -37,6 +37,13 @@ class Listing:
     nodes: list[NodeListing]
 
 
+def warn_of_missing_code(context: Context, listings: Mapping[Node, sync.FileList]) -> None:
+    if full := [node.name for node, listing in listings.items() if listing["lacks_code"]]:
+        context.reporter.warn(
+            f"the disk of {fold_names(full)} is full, so the job's code is left out; `spinctl clean` frees space"
+        )
+
+
 def list_files(
     context: Context,
     nodes: Sequence[Node],
@@ -52,6 +59,7 @@ def list_files(
     for node in optional:
         if error := answers.errors.pop(node, None):
             context.reporter.warn(f"{node.name} is left out: {error.cause}")
+    warn_of_missing_code(context, answers.values)
     if not any(answer["matched"] for answer in answers.values.values()):
         answers.all()
         raise SpinError(f"no node has {path or 'a workspace'}", "Check the path, and that the project is pushed.")

@@ -24,6 +24,7 @@ from spin.core.cache import CacheFile, key_of
 from spin.core.parallel import each
 from spin.errors import Refused, SpinError, name_some
 from spin.sync.distribution import new_token, retrying
+from spin.sync.listing import warn_of_missing_code
 from spin.sync.merge import one_of_each
 from spin.transport.context import Context, refuse_link
 from spin.transport.link import Link
@@ -93,6 +94,7 @@ def _pull(context: Context, nodes: Sequence[Node], paths: Sequence[str] | None, 
         if isinstance(error := listings.errors.get(spare), Refused) and error.code == "no-folder":
             context.reporter.warn(f"the spare {spare.name} has no folder of this job")
             del listings.errors[spare]
+    warn_of_missing_code(context, listings.values)
     if paths is not None:
         matched = {path for listing in listings.values.values() for path in listing["matched"]}
         if not listings.errors and (absent := [path for path in paths if path not in matched]):

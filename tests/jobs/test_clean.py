@@ -23,11 +23,13 @@ def test_it_works_on_a_full_disk_even_if_the_agent_must_be_installed_first(own_w
     world = own_world(2)
     cluster = world.cluster
     cluster.run_on("node1", "mount -t tmpfs -o size=6m tmpfs /srv")
+    world.write({"train.py": "pass\n"})
     world.spin("run", "--push", "--all", "--isolate", "--name", "small", *sh("echo 1 > out"))
     world.spin("run", "--all", "--name", "loud", *sh("yes | head -c 5000000"), stdout=subprocess.DEVNULL)
     fill = "cat /dev/zero >> /srv/filler || true"
 
     cluster.run_on("node1", fill)
+    assert "node1 is full, so the job's code is left out" in world.spin("pull", "train.py", "--job", "small").stderr
     assert world.json("clean", "--job", "loud")["bytes_freed"] > 6_000_000
 
     stage = f"/srv/spin/{world.project.name}/.spin/stage/push"

@@ -46,8 +46,7 @@ class BrowseService:
     def _list(self, workdir: str, job: str | None, paths: Sequence[str], recursive: bool) -> sync.FileList:
         workspace = self._workspace(workdir)
         folder = workspace.folder_of(job)
-        if job:
-            self._bring_back_code(JobCode(workspace, job), paths)
+        lacks_code = job is not None and not self._bring_back_code(JobCode(workspace, job), paths)
         found: dict[str, os.stat_result] = {}
         matched, followed = [], []
         for pattern in paths:
@@ -59,13 +58,14 @@ class BrowseService:
         for path in followed:  # its folder may be named too, and list it as a link
             found.pop(path, None)
             found.update(_contents(folder, path, recursive))
-        return _listing(folder, found.items(), matched)
+        return {**_listing(folder, found.items(), matched), "lacks_code": lacks_code}
 
-    def _bring_back_code(self, code: JobCode, paths: Sequence[str]) -> None:
+    def _bring_back_code(self, code: JobCode, paths: Sequence[str]) -> bool:
         """A job that has ended keeps only its outputs, but source files that are asked for by name are still found."""
-        if any(map(code.has_away, filter(None, paths))):
+        if away := next(filter(code.has_away, filter(None, paths)), None):
             self._visit.close()  # one at a time, or a pull of a sweep would leave a copy in each trial's folder
             self._visit.enter_context(code.visit())
+        return not (away and code.has_away(away))
 
     def _fingerprints(self, workdir: str, job: str | None, paths: Sequence[str]) -> sync.Fingerprints:
         folder = self._workspace(workdir).folder_of(job)
@@ -113,4 +113,4 @@ def _listing(folder: str, found: Iterable[tuple[str, os.stat_result]], matched: 
     files = [
         (path, _KINDS.get(stat.S_IFMT(status.st_mode), "other"), manifest.signature(status)) for path, status in found
     ]
-    return {"files": files, "folder": folder, "matched": matched}
+    return {"files": files, "folder": folder, "matched": matched, "lacks_code": False}

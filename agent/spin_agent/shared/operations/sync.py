@@ -87,6 +87,7 @@ class FileList(TypedDict):
     folder: str
     files: list[tuple[str, FileKind, Signature]]
     matched: list[str]  # those of the requested paths that exist
+    lacks_code: bool  # they name an ended job's source files, and the disk is too full to put those back
 
 
 class Fingerprints(TypedDict):
