@@ -63,6 +63,7 @@ class RunOptions:
     stall_timeout: float | None = None
     hang_timeout: float | None = None
     checkpoints: Sequence[str] = ()  # from the project's root
+    checkpoints_optional: bool = False  # as in the spec
     carried: Sequence[str] = ()  # those that have been brought from other nodes
     warm: Sequence[str] | None = None  # as in the spec
     gpus: int = 0

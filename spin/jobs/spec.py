@@ -26,6 +26,10 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
     if options.hang_timeout and not config.worker_hook:
         raise UsageError("--hang-timeout needs Spin's hook in the job's Python", "Remove `worker_hook: false`.")
     snapshot, routes = found
+    checkpoints = list(options.checkpoints)
+    if checkpoints and options.checkpoints_optional and routes.problem:
+        context.reporter.warn("this job's saves are not safe, since its nodes cannot reach each other")
+        checkpoints = []
     return Spec(
         id=job,
         role=options.role,
@@ -74,7 +78,8 @@ def build_spec(context: Context, members: Members, options: RunOptions, found: F
         master_addresses=routes.master_addresses,
         master_port=0,  # the leader picks it
         steers_nccl=routes.steers_nccl,
-        checkpoints=list(options.checkpoints),
+        checkpoints=checkpoints,
+        checkpoints_optional=options.checkpoints_optional,
         carried=list(options.carried),
         start_at_boot=config.start_at_boot,
         worker_hook=config.worker_hook,

@@ -216,6 +216,7 @@ class Submission:
             stall_timeout=seconds(own.get("stall_timeout")),
             hang_timeout=seconds(own.get("hang_timeout")),
             checkpoints=self._checkpoints(own.get("checkpoints", ()), task),
+            checkpoints_optional=not (own.get("checkpoints") or task.checkpoints or restarts or self._earlier),
             gpus=claimed,
             gpus_optional=gpus is None and task.max_gpus > 0,
             per_node=int(own.get("queue", False) and not claimed),

@@ -171,3 +171,15 @@ def test_a_declared_path_may_be_a_link_to_the_newest_save(world):
     assert (world.workspace("node1") / "latest").resolve() == world.workspace("node1") / "ckpt/2"
     refused = run(["latest"], "true", code=None)
     assert refused.returncode and "latest is only a link" in refused.stderr
+
+
+def test_a_job_with_the_default_paths_runs_beside_the_one_that_keeps_them(world):
+    world.configure(checkpoints=["ckpt"])
+    job = world.detach(*command("single", 3, "0:2:0:pause"))
+    await_safe(world, job, 2)
+    beside = world.spin("run", "--all", "--", "echo", "evaluated").stdout
+    assert beside.count("evaluated") == 2 and beside.count("another running job keeps the same") == 1
+    assert "same checkpoint paths" in world.spin("run", "--checkpoints", "ckpt", "--", "true", code=125).stderr
+    go_on(world, job, 2)
+    finish(world, job)
+    assert [set(steps_in(files(world, node)).values()) for node in world.nodes] == [{3}, {3}]

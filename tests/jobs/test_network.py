@@ -66,8 +66,9 @@ def test_where_peers_cannot_connect_the_controller_does_the_watching(own_world):
     refusal = world.spin("run", "--all", "--", "torchrun", "train.py", code=125).stderr
     assert re.search(rf"node1 cannot reach node0 \(tried {world.cluster.address('node0')}.*address:", refusal)
 
+    world.configure(checkpoints=["ckpt"])
     result = world.spin("run", "--all", *sh("[ $SPIN_NODE_RANK = 0 ] && exec sleep 600; exit 7"), code=7)
-    assert "cannot watch each other" in result.stderr
+    assert "cannot watch each other" in result.stderr and "saves are not safe" in result.stderr
     assert not world.job_processes()
     assert blamed(world.json("jobs")["jobs"][0]) == ("node1", "exit")
 

@@ -106,6 +106,7 @@ class Spec(Rules):
     master_port: int
     steers_nccl: bool  # some node is not reached at the address that NCCL would pick
     checkpoints: list[str]  # paths, from the project's root, that are kept as if on a shared disk
+    checkpoints_optional: bool  # they are only the set's default, so it runs without them if another job keeps them
     carried: list[str]  # checkpoint paths that the controller has filled from other nodes; no earlier save counts there
     start_at_boot: bool
     worker_hook: bool
@@ -266,6 +267,7 @@ def upgraded_spec(stored: Spec) -> Spec:
         "silence_limit": stored["lost_after"],
         "rejoin_within": 0.0,
         "checkpoints": [],
+        "checkpoints_optional": False,
         "carried": [],
         "start_at_boot": False,
         "worker_hook": True,

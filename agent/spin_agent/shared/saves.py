@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Iterable, TypedDict
 
+# The `problem` of a job that leaves its checkpoint paths alone.
+KEPT_BY_ANOTHER = "another running job keeps the same checkpoint paths; if this one saves there, use --isolate"
+
 
 class Saves(TypedDict):
     """The last safe save, as one member knows it."""

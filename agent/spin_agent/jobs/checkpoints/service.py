@@ -13,6 +13,7 @@ from spin_agent.jobs.checkpoints.leader import Leader
 from spin_agent.jobs.checkpoints.member import Member
 from spin_agent.jobs.checkpoints.notices import Notices
 from spin_agent.jobs.checkpoints.restore import Restore
+from spin_agent.jobs.checkpoints.store import IN_USE
 from spin_agent.jobs.checkpoints.watcher import Watcher
 from spin_agent.jobs.troubles import Troubles, explain
 from spin_agent.links.peers import Credentials
@@ -21,7 +22,7 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame
 from spin_agent.shared.jobs import AttemptPlan, Contact, Spec, Verdict
 from spin_agent.shared.rpc import in_background
-from spin_agent.shared.saves import Saves
+from spin_agent.shared.saves import KEPT_BY_ANOTHER, Saves
 
 _TICK = 0.02
 _PING = 1.0
@@ -53,6 +54,10 @@ class Checkpoints:
         self._calls.slow["finish"] = self._finish
 
     # These do not block.
+
+    @property
+    def _is_kept_by_another(self) -> bool:
+        return bool(self.notices.summary and self.notices.summary["problem"] == KEPT_BY_ANOTHER)
 
     def check_paths(self) -> None:
         self._member.resolve_paths().refuse_stray_links()
@@ -87,6 +92,8 @@ class Checkpoints:
             time.sleep(_TICK)
         if reason := halted():
             self._is_interrupted = reason in ("stopped", "timeout") and self._restored < turn
+        elif self._is_kept_by_another:
+            self._member.leave()
         elif not (self.notices.summary and self.notices.summary["shared"]):
             self._watcher = self._member.watch()
             in_background(self._watch, self._watcher)
@@ -110,6 +117,8 @@ class Checkpoints:
 
     def gather(self, plan: AttemptPlan, verdict: Verdict | None) -> list[str]:
         """Give every node that answers the last save. Return lines for the log."""
+        if self._is_kept_by_another:
+            return self.notices.take_unsaid()
         self._restoring_since = time.monotonic()
         if verdict and verdict["decider"] == self._me:
             self._lead_the_end(plan, verdict)
@@ -155,9 +164,14 @@ class Checkpoints:
     def _lead(self, plan: AttemptPlan, check: Check) -> None:
         ranks, turn = plan["ranks"], plan["attempt"]
         allow_descriptors(_CONNECTIONS_EACH * len(self._spec["members"]))
-        if restored := Restore(self._spec, ranks, turn, self._calls, self.notices, check).before_attempt():
-            check()
-            self._leader = Leader(self._spec, plan, self._calls, self.notices, restored)
+        try:
+            if restored := Restore(self._spec, ranks, turn, self._calls, self.notices, check).before_attempt():
+                check()
+                self._leader = Leader(self._spec, plan, self._calls, self.notices, restored)
+        except AgentError as error:
+            if error.code != IN_USE or not self._spec["checkpoints_optional"]:
+                raise
+            self.notices.problem(turn, KEPT_BY_ANOTHER)
         while errors := self._tell_restored(ranks, turn):
             ranks = errors  # a rank that stays silent halts the attempt
             check()

@@ -31,6 +31,7 @@ from spin_agent.shared.jobs import Spec
 from spin_agent.sync.disk_scan import remove_tree
 from spin_agent.sync.moving import nearest_folder, private_folder
 
+IN_USE = "in-use"
 _LARGEST_MARGIN = 1 << 30
 _UNKNOWN: Order = (0, 0)  # holds the chunks that an earlier supervisor left
 
@@ -71,7 +72,7 @@ class Store:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise AgentError(
-                "another job here has the same checkpoint paths", "Give each its own, or use --isolate."
+                "another job here has the same checkpoint paths", "Give each its own, or use --isolate.", IN_USE
             ) from None
         except OSError:
             pass
