@@ -69,6 +69,21 @@ def stormy(seed, mends, ranks=None, spares=None, **rules):
     return job
 
 
+def partitioned(seed):
+    """Running ranks lose touch bit by bit while spares stand ready. Other storms rarely come near an overlap."""
+    draw = random.Random(f"partition {seed}")
+    network = {"loss": draw.choice([0, 0.1, 0.4]), "latency": draw.choice([0.05, 0.7])}
+    job = Simulation(seed, draw.randint(2, 5), draw.randint(2, 4), restarts=3, silence_limit=SILENCE_LIMIT, **network)
+    victims, when = draw.sample(job.ranks, draw.randint(1, 2)), draw.uniform(1, 20)
+    faults = [(job.fail, draw.choice(job.ranks))] * draw.randint(0, 1)
+    for one in victims:
+        faults += [(job.block, [one], job.names), (job.block, job.names, [one])]
+    for fault in draw.sample(faults, len(faults)):
+        job.at(when, *fault)
+        when += draw.uniform(0, LOST_AFTER)
+    return job
+
+
 def check_harsh(job):
     """Whatever is lost for good, attempts never overlap, and the job ends once a controller can say who is left."""
     job.run(until=CALM_AFTER + 100).check_safety()
@@ -90,6 +105,16 @@ def test_no_storm_authorises_an_attempt_twice_or_lets_two_overlap(seeds):
         check_harsh(job := stormy(seed, mends=False, restarts=3))
         restarted += len(job.plans) > 1
     assert restarted > len(seeds) / 3
+
+
+@SEEDS
+def test_no_spare_starts_while_a_rank_that_is_cut_off_still_runs(seeds):
+    replaced = 0
+    for seed in seeds:
+        print("seed", seed)
+        job = partitioned(seed).run(until=CALM_AFTER / 2).check_safety()
+        replaced += any(run.node in job.spares for run in job.runs)
+    assert replaced > len(seeds) / 2
 
 
 @SEEDS
@@ -137,4 +162,5 @@ def test_the_storms_catch_a_broken_rule(mutation, monkeypatch):
     monkeypatch.setattr(*MUTATIONS[mutation])
     with pytest.raises(AssertionError, match=r"was authorised|ran attempt"):
         for seed in range(1000):
+            partitioned(seed).run(until=CALM_AFTER / 2).check_safety()
             stormy(seed, mends=False, restarts=3).run(until=CALM_AFTER).check_safety()
