@@ -96,8 +96,8 @@ def test_a_copy_needs_only_torch_numpy_and_requests(tmp_path):
     imported = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split()
 
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    generated_by_torch = {name for name in packages if name.startswith("_")}
-    assert packages - generated_by_torch - {"torch", "numpy", "requests"} == {"train", "core"}
+    from_torch = {name for name in packages if name.startswith("_")} | {"sympy", "mpmath"}  # made, or required
+    assert packages - from_torch - {"torch", "numpy", "requests"} == {"train", "core"}
 
 
 @pytest.mark.slow

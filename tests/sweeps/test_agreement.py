@@ -16,7 +16,10 @@ def storm(seed, timing=TIMING):
     return world, world.finish()
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 400), marks=pytest.mark.slow)], ids=len)
+MORE_SEEDS = [pytest.param(range(first, first + 98), marks=pytest.mark.slow) for first in range(8, 400, 98)]
+
+
+@pytest.mark.parametrize("seeds", [range(8), *MORE_SEEDS], ids=lambda seeds: f"from {seeds.start}")
 def test_through_a_storm_every_trial_gets_one_result(seeds):
     for seed in seeds:
         world, ledger = storm(seed)
