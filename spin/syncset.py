@@ -306,7 +306,7 @@ class SyncSet:
         factors = factors_of(command, params, rows, trials, seed, warn, stop_early is not None)
         return planned(factors, command, env or {}, warn)
 
-    def rest_of(self, sweep: str) -> list[dict[str, str]]:
+    def rest_of(self, sweep: str) -> Sequence[dict[str, str]]:
         """The parameters of the trials that a sweep has left undone or failed, as `rows` for another."""
         from spin.jobs.sweeps.lookup import rest_of
 
