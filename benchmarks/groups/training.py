@@ -70,11 +70,21 @@ def speedrun(settings):
 def memory(settings):
     """What each of 4 ranks holds of GPT-2 124M, with FSDP and with DDP."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=4"]
-    with scratch.folder() as folder:
-        runs = [python(folder, *torchrun, PROGRAMS / "training_state.py", kind) for kind in ("fsdp", "ddp")]
-    fsdp, ddp = (json.loads(run.output.splitlines()[-1]) for run in runs)
-    check(all(abs(a - b) < 1e-5 for a, b in zip(fsdp["losses"], ddp["losses"], strict=True)), f"{fsdp} and {ddp}")
-    for key, work, target in [("state", "weights, gradients and moments", ratio_at_most(0.35)), ("peak", "peak", None)]:
+
+    def measure(**env):
+        with scratch.folder() as folder:
+            runs = [python(folder, *torchrun, PROGRAMS / "training_state.py", kind, **env) for kind in ("fsdp", "ddp")]
+        fsdp, ddp = (json.loads(run.output.splitlines()[-1]) for run in runs)
+        check(all(abs(a - b) < 1e-5 for a, b in zip(fsdp["losses"], ddp["losses"], strict=True)), f"{fsdp} and {ddp}")
+        return fsdp, ddp
+
+    # By default glibc keeps freed blocks of up to 32 MB, and FSDP frees one for every layer that it has gathered.
+    usual, returning = measure(), measure(MALLOC_MMAP_THRESHOLD_="131072")
+    for (fsdp, ddp), key, work, target in [
+        (usual, "state", "weights, gradients and moments", ratio_at_most(0.35)),
+        (usual, "peak", "peak", None),
+        (returning, "peak", "peak, if malloc returns what is freed", None),
+    ]:
         yield Row(f"FSDP, GPT-2 124M on 4 ranks: one's {work}", "MB", [fsdp[key] / MB], "DDP", [ddp[key] / MB], target)
 
 
@@ -139,11 +149,11 @@ def corpus(folder):
     return folder / python(folder, "-c", fetch).output.splitlines()[-1]
 
 
-def python(folder, *arguments):
+def python(folder, *arguments, **env):
     reading = folder / "stopwatch.json"
     argv = [sys.executable, "-I", "-S", PROGRAMS / "stopwatch.py", reading, sys.executable, *map(str, arguments)]
-    env = os.environ | {"PYTHONPATH": str(EXAMPLES), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+    env |= {"PYTHONPATH": str(EXAMPLES), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(argv, cwd=folder, env=os.environ | env, capture_output=True, text=True)
     check(done.returncode == 0, f"{arguments} exited with {done.returncode}: {done.stderr[-2000:]}")
     measured = json.loads(reading.read_text())
     return Finished(measured["seconds"], measured["memory"] / MB, done.stdout)
