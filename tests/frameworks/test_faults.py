@@ -90,7 +90,7 @@ class Training:
 
     def print_logs(self):
         for node in self._world.cluster.names:
-            for path in sorted(self._folder_on(node).glob("attempt-*/*")):
+            for path in sorted(self._folder_on(node).glob("attempt-*/**/log.*")):
                 print(f"--- {path}\n{path.read_bytes()[-6000:].decode(errors='replace')}", file=sys.stderr)
 
     def _folder_on(self, node):

@@ -126,6 +126,8 @@ CASES = {
         "hardware",
         place=("train.py", 31),
     ),
+    # https://github.com/pytorch/pytorch/issues/190489
+    "abort-at-exit": Case("terminate called without an active exception\n", -6, "terminate called", "os._exit"),
     # https://github.com/MIC-DKFZ/nnUNet/issues/1519
     "nvlink": raised(
         "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", "NVLink", "hardware"

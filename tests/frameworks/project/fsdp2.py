@@ -3,6 +3,7 @@
 Every rank writes a shard, and rank 0 alone deletes old saves. The newest folder is loaded, whole or not.
 """
 
+import os
 import shutil
 from pathlib import Path
 
@@ -50,3 +51,4 @@ for step in range(done, probe.STEPS):
 
 probe.finish({name: tensor.full_tensor() for name, tensor in model.state_dict().items()})
 dist.destroy_process_group()
+os._exit(0)  # FSDP keeps gloo's threads alive, and now and then one aborts Python's exit

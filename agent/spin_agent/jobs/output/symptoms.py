@@ -93,6 +93,11 @@ _NEXT_STEPS = (
         "init_process_group a longer timeout.",
     ),
     (r"nccl(System|Internal|UnhandledCuda)Error", "Run again with `-e NCCL_DEBUG=WARN` to see NCCL's own account."),
+    (
+        "terminate called without an active exception",
+        "If the script had finished, a thread of gloo or another library outlived Python's exit, and the results "
+        "are good. Call destroy_process_group at the end; if that is not enough, flush and call os._exit(0).",
+    ),
     ("killed by SIGILL", "A library was built for a newer processor than this node's. Reinstall it there."),
     ("killed by SIGBUS", "A mapped file was cut short, or /dev/shm is full."),
 )
