@@ -1,3 +1,3 @@
 """The release of Spin. pyproject.toml has the same number."""
 
-VERSION = "0.1.1"
+VERSION = "0.2.0"
