@@ -3,6 +3,7 @@
 import pytest
 
 from spin_agent.jobs.output.diagnosis import diagnose, is_ending_workers
+from spin_agent.jobs.run.failures import last_words
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import fault, outcome
 from tests.agent.jobs.failure_logs import CASES, PROJECT, TIMEOUT, frames, logged, marked, under_torchrun
@@ -120,3 +121,9 @@ def test_a_rank_that_was_seen_waiting_is_not_suspected():
     halted = outcome(143, "failure") | {"ranks": [{"rank": 5, "waiting": {"op": "all_reduce"}}]}
     evidence = [verdict.Evidence("a", 1.0, outcome(1, None, waited)), verdict.Evidence("b", 2.0, halted)]
     assert verdict._only_one_not_waiting(evidence) is None
+
+
+def test_only_the_commands_own_later_output_shows_that_it_survived_an_error():
+    error, note = (0.0, b"ValueError: bad batch\n"), (60.0, b"spin: starting cold: no parent\n")
+    assert last_words([error, note]) == [error, note]
+    assert last_words([error, note, (61.0, b"step 2\n")]) == [note, (61.0, b"step 2\n")]

@@ -17,7 +17,7 @@ from spin_agent.jobs.run import launcher_watch, warm_hint
 from spin_agent.jobs.run.breakpoints import Breakpoints
 from spin_agent.jobs.run.capture import UNSTORED, Capture
 from spin_agent.jobs.run.environment import Command
-from spin_agent.jobs.run.failures import LAST_WORDS, Failures
+from spin_agent.jobs.run.failures import LAST_WORDS, Failures, last_words
 from spin_agent.jobs.run.workers import Workers
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.shared.jobs import HaltReason, Outcome, outcome
@@ -164,9 +164,8 @@ class Attempt:
         """Return a halted command's outcome. Call this before signalling it, since Spin causes any later errors."""
         self._await_output()
         self.watch_memory()
-        last_words = [(at, data) for at, data in self.recent() if at >= self.last_output - LAST_WORDS]
         oom_killed = time.monotonic() - self._last_oom_kill < LAST_WORDS
-        return outcome(None, reason, self.failures.diagnose(last_words, None, oom_killed)[0])
+        return outcome(None, reason, self.failures.diagnose(last_words(self.recent()), None, oom_killed)[0])
 
     def _await_output(self) -> None:
         self.workers.catch_up()

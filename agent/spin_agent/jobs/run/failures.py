@@ -248,5 +248,12 @@ class Failures:
         return self._command[0].shell.env.get("SPIN_WORKSPACE", "") if self._command else ""
 
 
+def last_words(output: Pieces) -> Pieces:
+    """What a command that is being halted printed last. A later note of Spin's does not show that it went on."""
+    own = (at for at, data in output if not all(line.startswith(b"spin: ") for line in data.splitlines()))
+    last = max(own, default=float("-inf"))
+    return [(at, data) for at, data in output if at >= last - LAST_WORDS]
+
+
 def _text(pieces: Pieces) -> str:
     return b"".join(data for _, data in pieces)[-(256 << 10) :].decode(errors="replace")
