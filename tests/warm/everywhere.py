@@ -14,6 +14,12 @@ _NOTE = re.compile(r"^.*spin: (starting cold|\S+ is not loaded ahead): .*\n", re
 _warm_runs = {}  # by parent
 
 
+def _without_notes(output):
+    if isinstance(output, bytes):
+        return _NOTE.sub("", output.decode("latin-1")).encode("latin-1")
+    return output and _NOTE.sub("", output)
+
+
 @pytest.fixture(autouse=True)
 def warm_starts(monkeypatch):
     configure, program, close = World.configure, World.program, World.close
@@ -22,9 +28,9 @@ def warm_starts(monkeypatch):
         has_hook = {**world._top_level, **(top_level or {}), **world._settings, **settings}.get("worker_hook", True)
         configure(world, {**(top_level or {}), "warm": has_hook}, **settings)
 
-    def without_notes(world, *arguments, **options):
+    def program_without_notes(world, *arguments, **options):
         done = program(world, *arguments, **options)
-        done.stdout = _NOTE.sub("", done.stdout)
+        done.stdout = _without_notes(done.stdout)
         return done
 
     def count_and_close(world):
@@ -35,7 +41,7 @@ def warm_starts(monkeypatch):
         close(world)
 
     monkeypatch.setattr(World, "configure", configure_warm)
-    monkeypatch.setattr(World, "program", without_notes)
+    monkeypatch.setattr(World, "program", program_without_notes)
     monkeypatch.setattr(World, "close", count_and_close)
 
 
