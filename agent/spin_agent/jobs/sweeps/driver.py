@@ -97,16 +97,21 @@ class Driver:
         ledger, spec = self.ledger, self.spec
         can_take = ledger.is_placing and self._member.has_quorum and self._me not in ledger.excluded
         can_take = can_take and not (self.is_stopped or self.lacks_supplies)
-        runs = len(ledger.on(self._me)) + (ledger.waiting if can_take else 0)
+        # Without a quorum the ledger may never hear that a trial has ended, and its place is free all the same.
+        mine = len(ledger.on(self._me)) if self._member.has_quorum else self._count_running()
+        runs = mine + (ledger.waiting if can_take else 0)
         return Want(self.folder.id, self.membership["devices"], spec["gpus"] or 1, min(runs, spec["per_node"] or runs))
 
     def summary(self) -> Summary:
         summary = summaries.summarise(self.definition, self.ledger, self.order, self._me)
         if self.is_busy or not self.ledger.is_at_rest:
-            summary["runs_here"] = sum(trial.ending is None for trial in self._trials.values())
+            summary["runs_here"] = self._count_running()
             summary["lacks"] = "secrets" if self.lacks_supplies else None if self._member.has_quorum else "quorum"
         summary["problem"] = self._journal.problem
         return summary
+
+    def _count_running(self) -> int:
+        return sum(trial.ending is None for trial in self._trials.values())
 
     def take_order(self, order: Order) -> None:
         if (order["round"], order["stop"]) >= (self.order["round"], self.order["stop"]):
