@@ -71,8 +71,9 @@ def test_one_stop_ends_a_chain_of_tasks(local_world, named):
 def test_looking_a_job_up_does_not_fetch_the_others(syncset, monkeypatch):
     from spin.jobs import catalog
 
-    jobs = [syncset.run(["true"], name=name, nodes=node) for name, node in (("a", 0), ("b", 1), ("c", 0))]
+    # No id can begin with these names, so only one job matches each.
+    jobs = [syncset.run(["true"], name=name, nodes=node) for name, node in (("x", 0), ("y", 1), ("z", 0))]
     described = []
     monkeypatch.setattr(catalog, "describe", lambda *a, real=catalog.describe: described.append(a[0]["id"]) or real(*a))
-    found = [syncset.job(reference).id for reference in ("a", jobs[1].id[:8], jobs[1].id, None)]
+    found = [syncset.job(reference).id for reference in ("x", jobs[1].id[:8], jobs[1].id, None)]
     assert found == described == [jobs[0].id, jobs[1].id, jobs[1].id, jobs[2].id] and len(jobs[0].id) == 12

@@ -213,7 +213,7 @@ def test_an_interrupted_pull_shows_nothing_and_resumes(local_world, syncset, mon
 def lie(monkeypatch, files, data):
     signature = [4, 0, 0, 0]
     replies = {
-        "list_files": {"files": [[path, "file", signature] for path in files], "matched": ["out"]},
+        "list_files": {"files": [[path, "file", signature] for path in files], "matched": ["out"], "lacks_code": False},
         "offer": {"signatures": dict.fromkeys(files, signature), "skipped": {}, "payload": manifest.compress(files)},
         "chunks": {"absent": [], "payload": chunks.pack([data])},
     }
