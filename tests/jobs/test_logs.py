@@ -22,7 +22,7 @@ for number in itertools.count():
 
 
 def assert_counted_to_the_last(output, node):
-    first, *numbers, last = (line for line in lines_of(node, output) if not line.startswith("spin: starting cold"))
+    first, *numbers, last = lines_of(node, output)
     assert (first, numbers, last) == ("up", [str(n) for n in range(len(numbers))], f"last {len(numbers)}")
 
 

@@ -8,6 +8,7 @@ import re
 
 import pytest
 
+from tests.jobs.support import lines_of
 from tests.world import World
 
 _NOTE = re.compile(r"^.*spin: (starting cold|\S+ is not loaded ahead): .*\n", re.MULTILINE)
@@ -21,7 +22,7 @@ def _without_notes(output):
 
 
 @pytest.fixture(autouse=True)
-def warm_starts(monkeypatch):
+def warm_starts(monkeypatch, request):
     configure, program, close = World.configure, World.program, World.close
 
     def configure_warm(world, top_level=None, **settings):
@@ -43,6 +44,8 @@ def warm_starts(monkeypatch):
     monkeypatch.setattr(World, "configure", configure_warm)
     monkeypatch.setattr(World, "program", program_without_notes)
     monkeypatch.setattr(World, "close", count_and_close)
+    if hasattr(request.module, "lines_of"):  # a follower's output does not come through `program`
+        monkeypatch.setattr(request.module, "lines_of", lambda node, output: lines_of(node, _without_notes(output)))
 
 
 def pytest_terminal_summary(terminalreporter):
