@@ -18,7 +18,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_")  # so a fork cannot be given other values
-_LIBRARIES = ["cryptography.x509", "dotenv", "rich.console", "rich.table", "yaml", "zipfile"]
+_LIBRARIES = ["cryptography.x509", "dotenv", "rich.console", "rich.table", "yaml"]
 _ONLY_IF_ASKED = ("spin.__main__", "spin.transport.ssh.builtin_ssh")
 
 

@@ -2,7 +2,7 @@
 
 1. The node's shell runs a first stage, so plain that every shell passes it through. It executes one line of input.
 2. That line is installer.py. It answers behind a random marker, so what the shell's start-up files print is skipped.
-3. If this version is not there, it asks for the archive and unpacks it under its hash (a zip caches no bytecode).
+3. If this version is not there, it asks for the archive and unpacks it under its hash.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import io
 import json
 import os
 import shlex
 import socket
 import threading
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def shell_command(python: str) -> str:
 
 @functools.cache
 def agent_version() -> str:
-    return hashlib.sha256(b"\0".join(b"%s\0%s" % (name.encode(), data) for name, data in _sources())).hexdigest()[:16]
+    return hashlib.sha256(_sources()).hexdigest()[:16]
 
 
 def greet(node: str, pipe: socket.socket, home: str = "", state: str = "", probe: Probe | None = None) -> Link:
@@ -101,7 +101,7 @@ def install(
     marker = f"spin-{os.urandom(8).hex()}"
     with _archiving:
         archive = _archive()
-    sizes = len(archive), sum(len(data) for _, data in _sources())
+    sizes = len(archive), len(_sources())
     call = f"install_and_bridge(*{(marker, agent_version(), *sizes, node, home, state, node_end)!a})"
     program = f"{Path(__file__).with_name('installer.py').read_text()}\n{call}"
     try:
@@ -138,7 +138,8 @@ def _exchange(pipe: Duplex, data: bytes, marker: str) -> list[str]:
 
 
 @functools.cache
-def _sources() -> list[tuple[str, bytes]]:
+def _sources() -> bytes:
+    """The path and the text of each module, all joined by NULs, which no Python source has."""
     root = os.path.dirname(spin_agent.__file__)
     sources = []
     for folder, inner, names in os.walk(root):
@@ -147,17 +148,9 @@ def _sources() -> list[tuple[str, bytes]]:
             if name.endswith(".py"):
                 with open(f"{folder}/{name}", "rb", buffering=0) as file:
                     sources.append((f"spin_agent{folder[len(root) :]}/{name}", file.read()))
-    return sorted(sources)
+    return b"\0".join(b"%s\0%s" % (path.encode(), text) for path, text in sorted(sources))
 
 
 @functools.cache
 def _archive() -> bytes:
-    """Compressed as a whole, which is a quarter smaller than file by file."""
-    import zipfile
-    import zlib
-
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in _sources():
-            archive.writestr(name, data)
-    return zlib.compress(buffer.getvalue())
+    return zlib.compress(_sources())

@@ -5,7 +5,6 @@ It must parse on any Python 3, if only to say that the Python is too old.
 
 import errno
 import hashlib
-import io
 import json
 import os
 import stat
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 def _is_whole(folder: str, version: str, source_size: int) -> bool:
     """A power cut or a /tmp cleaner may have damaged the agent. Its version is its sources' hash, so check that."""
     paths = [os.path.join(at, name) for at, _, names in os.walk(folder) for name in names if name.endswith(".py")]
-    if sum(map(os.path.getsize, paths)) != source_size:
+    if sum(map(os.path.getsize, paths)) > source_size:
         return False
     parts = []
     for path in sorted(paths):
@@ -30,12 +29,16 @@ def _is_whole(folder: str, version: str, source_size: int) -> bool:
 
 def _unpack(archive: bytes, folder: str, version: str, source_size: int) -> None:
     import shutil
-    import zipfile
     import zlib
 
     unfinished = folder + "." + os.urandom(4).hex()
     try:
-        zipfile.ZipFile(io.BytesIO(zlib.decompress(archive))).extractall(unfinished)
+        parts = iter(zlib.decompress(archive).split(b"\0"))
+        for name in parts:
+            path = os.path.join(unfinished, name.decode())
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(next(parts))
         if os.path.isdir(folder) and not _is_whole(folder, version, source_size):
             shutil.rmtree(folder)
         os.rename(unfinished, folder)
