@@ -5,7 +5,12 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from spin.jobs.options import RunSettings
+
+_USUAL_FLAGS: dict[str, RunSettings] = {"--all": {"nodes": "all"}, "--push": {"push": True}, "--warm": {"warm": True}}
 
 
 def main() -> NoReturn:
@@ -21,12 +26,22 @@ def main() -> NoReturn:
 
 
 def _run(argv: list[str]) -> int:
-    match argv:
-        case ["push", name] if not name.startswith("-"):  # the most frequent command, and it has nothing to parse
+    """The two commands of every edit, in their plainest forms, have nothing to parse and do not wait for click."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    match argv[:end], argv[end:]:
+        case ["push", name], [] if not name.startswith("-"):
             from spin.cli.errors import exit_code_of
             from spin.cli.push import run_push
 
             return exit_code_of(lambda: run_push(name))
+        case ["run", name, *flags], [_, *command] if not name.startswith("-") and _USUAL_FLAGS.keys() >= set(flags):
+            from spin.cli.errors import exit_code_of
+            from spin.cli.launch import run_job
+
+            settings: RunSettings = {}
+            for flag in flags:
+                settings.update(_USUAL_FLAGS[flag])
+            return exit_code_of(lambda: run_job(name, command, settings))
     from spin.cli.app import run
 
     return run(argv)

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from spin.cli import completers, terminal
+from spin.cli import completers
 from spin.cli.follow import follow
+from spin.cli.launch import announce, open_to_start, run_job
 from spin.cli.options import (
     command,
     command_argument,
     env_option,
     json_option,
-    open_set,
     parse_assignments,
     set_argument,
 )
 from spin.cli.output import print_json, print_table
-from spin.config import fold_names
 from spin.errors import UsageError
-from spin.jobs.launch import as_start_errors
 
 if TYPE_CHECKING:
-    from spin.jobs.job import Job
+    from spin.jobs.options import RunSettings
 
 _FIRST_OPTIONS = [
     click.option("--all", "everywhere", is_flag=True, help="On every node.  [default: on the first alone]"),
@@ -84,7 +82,7 @@ _run_options = _adding([*_FIRST_OPTIONS, *_JOB_OPTIONS, *_LAST_OPTIONS])
 
 def settings_of(
     everywhere: bool, assignments: tuple[str, ...], no_torch_env: bool, interactive: bool, detach: bool, **rest: Any
-) -> dict[str, Any]:
+) -> RunSettings:
     """Turn flags into the keywords of SyncSet.run."""
     if everywhere and rest["nodes"] is not None:
         raise UsageError("--all and --nodes exclude each other", "Give one or the other.")
@@ -98,13 +96,7 @@ def settings_of(
 
         settings["terminal"] = terminal_size()
         settings["env"] = {"TERM": terminal_type(), **settings["env"]}
-    return settings
-
-
-def _announce(job: Job) -> None:
-    label = f"job {job.id} ({job.task})" if job.task else f"job {job.id}"
-    where = f"on {fold_names(job.node_names)}" if job.node_names else "until nodes are free"
-    terminal.say(f"{'queued' if job.was_queued else 'started'} {where}", label, "green")
+    return cast("RunSettings", settings)
 
 
 @command("run")
@@ -124,19 +116,12 @@ def run(set_name: str, argv: tuple[str, ...], show_ranks: bool, watch: bool, **f
     settings = settings_of(**flags)
     if watch and (flags["detach"] or flags["interactive"]):
         raise UsageError("--watch goes with neither --detach nor -it", "Leave one out.")
-    with as_start_errors():  # a scheduler may have no nodes to offer
-        syncset = open_set(set_name)
     if watch:
         from spin.cli.rerun import follow_each
 
-        follow_each(set_name, syncset.run_on_save(argv, **settings), show_ranks)
+        follow_each(set_name, open_to_start(set_name).run_on_save(argv, **settings), show_ranks)
         return 0
-    job = syncset.run(argv, **settings)
-    if not flags["detach"]:
-        return follow(set_name, [job], _announce, flags["interactive"], show_ranks)
-    _announce(job)
-    print(job.id)
-    return 0
+    return run_job(set_name, argv, settings, flags["detach"], show_ranks)
 
 
 class _TaskCommand(click.Command):
@@ -169,8 +154,7 @@ def task(
     \b
       spinctl task myset train -d -- --preset tiny
     """
-    with as_start_errors():
-        syncset = open_set(set_name)
+    syncset = open_to_start(set_name)
     if not names:
         defined = syncset.config.tasks
         if as_json:
@@ -185,9 +169,9 @@ def task(
         raise UsageError("--json would be mixed with the tasks' output", "Add -d.")
     jobs = syncset.task(*names, args=arguments, rerun=rerun, **settings_of(**flags))
     if not flags["detach"]:
-        return follow(set_name, jobs, _announce, flags["interactive"], show_ranks)
+        return follow(set_name, jobs, announce, flags["interactive"], show_ranks)
     for job in jobs:
-        _announce(job)
+        announce(job)
     if as_json:
         print_json({"jobs": [{"id": job.id, "task": job.task} for job in jobs]})
     else:

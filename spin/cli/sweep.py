@@ -6,6 +6,7 @@ import functools
 import shlex
 import signal
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -80,7 +81,7 @@ def sweep(
             raise UsageError("--retry-failed and --dry-run exclude each other", "`spinctl results` lists the trials.")
         started = _retry(syncset, argv, flags["name"], flags["push"], is_restated=any(space.values()))
     elif dry_run:
-        _list(syncset, argv, {**space, "stop_early": flags["stop_early"]}, settings["env"], as_json)
+        _list(syncset, argv, {**space, "stop_early": flags["stop_early"]}, settings["env"] or {}, as_json)
         return 0
     else:
         started = syncset.sweep(argv, **space, **settings)
@@ -117,7 +118,9 @@ def _retry(syncset: SyncSet, argv: tuple[str, ...], name: str | None, push: bool
     return syncset.retry_failed(name, push=push)
 
 
-def _list(syncset: SyncSet, argv: tuple[str, ...], space: dict[str, Any], env: dict[str, str], as_json: bool) -> None:
+def _list(
+    syncset: SyncSet, argv: tuple[str, ...], space: dict[str, Any], env: Mapping[str, str], as_json: bool
+) -> None:
     trials = syncset.plan_sweep(argv, **space, env=env)
     if as_json:
         print_json({"trials": trials})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from spin.config import Node, select_nodes
 from spin.config.arguments import Duration, NodeChoice, seconds, selector
 from spin.errors import SpinError, StillRunning, UsageError, combine
-from spin.jobs import rank_ranges
+from spin.jobs import first_output, rank_ranges
 from spin.jobs.catalog import Catalog
 from spin.jobs.hang_watch import warning_of_hangs
 from spin.jobs.info import JobInfo
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from spin.jobs.ranks import Ranks
     from spin.jobs.terminal import Terminal
     from spin.sync.pull import PullResult
-
-_SHORT_JOB = 0.4  # seconds; a job that ends within this is followed with one request to each node
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ class Job:
         ago = seconds(since)
         tail_of_matches = tail if pattern and not follow else None
         typing = raw and self._spec["terminal"] is not None
-        linger = _SHORT_JOB if follow and self._just_started and not typing else 0.0
+        linger = first_output.SHORT_JOB if follow and self._just_started and not typing else 0.0
         start = None if ago is None else time.time() - ago
         query = LogQuery(self.id, None if tail_of_matches else tail, start, raw, linger, typing, ranges)
         with contextlib.ExitStack() as stack:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from spin.config import Node, fold_names
 from spin.core import parallel
 from spin.errors import MissingProgram, Refused, SpinError, StartError, UsageError, combine, flatten, name_some
-from spin.jobs import unlinked
+from spin.jobs import first_output, unlinked
 from spin.jobs.git import git_state_of
 from spin.jobs.members import Members, node_params
 from spin.jobs.options import RunOptions
@@ -129,6 +129,8 @@ class Launch:
         def submit(node: Node) -> start.Accepted:
             try:
                 submission = self._submission(node, spec, routes, assuming, push)
+                if assuming and not (spec["waits"] or spec["terminal"]):
+                    self._connections.prefetch(node, first_output.request(spec["id"]))
                 return self._connections.call(
                     node, start.submit(submission=submission, payload=push.payload if push else b"")
                 )

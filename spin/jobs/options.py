@@ -42,14 +42,14 @@ class RunSettings(TypedDict, total=False):
     terminal: tuple[int, int] | None  # rows and columns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)  # a repr would show the secrets
 class RunOptions:
     command: Sequence[str]
     name: str | None = None
     role: Role = "job"
     task: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    secrets: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
     grace: float = 30.0
     keep_going: bool = False

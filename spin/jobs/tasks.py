@@ -11,7 +11,7 @@ from spin.config.spelling import suggest
 from spin.errors import UsageError
 from spin.transport.context import Context
 from spin_agent.shared.jobs import Spec
-from spin_agent.shared.operations.jobs import count_outputs
+from spin_agent.shared.operations.clean import count_outputs
 
 if TYPE_CHECKING:
     from spin.jobs.catalog import Catalog

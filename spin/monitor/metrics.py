@@ -142,7 +142,7 @@ def _ends(ranks: Sequence[str]) -> list[str]:
 
 def _without(context: Context, names: Collection[str]) -> Context:
     nodes = tuple(node for node in context.members if node.name not in names)
-    return replace(context, config=replace(context.config, nodes=nodes, spares=())) if names else context
+    return context._replace(config=replace(context.config, nodes=nodes, spares=())) if names else context
 
 
 def _ask(

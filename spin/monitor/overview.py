@@ -212,7 +212,7 @@ class _Monitor:
     def _reachable_context(self) -> Context:
         """Only the nodes that are up, so that no request waits for a dead one. Warnings would garble the screen."""
         config = replace(self._context.config, nodes=self._reachable(), spares=())
-        return replace(self._context, config=config, reporter=_Silent())
+        return self._context._replace(config=config, reporter=_Silent())
 
 
 class _Silent(Reporter):

@@ -75,7 +75,7 @@ def _having_folder(context: Context, nodes: Sequence[Node], job: str | None, opt
 def _inside(context: Context, job: str) -> Context:
     """To a copy, an isolated job's folder is one more workspace."""
     workdir = f"{context.config.workdir}/{manifest.PRIVATE}/jobs/{job}"
-    return replace(context, config=replace(context.config, workdir=workdir))
+    return context._replace(config=replace(context.config, workdir=workdir))
 
 
 def _in_project(context: Context, path: str) -> Content:

@@ -7,7 +7,8 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from spin.config import Node, SetConfig
 from spin.core.parallel import Results, each
@@ -48,6 +49,7 @@ class Connections:
             raise
         self._links: dict[Node, Link] = {}
         self._connecting: dict[Node, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._prefetched: dict[Node, tuple[Request[Any], Future[Any]]] = {}
         self._sent_by_closed_links = 0
         self._closed = False
         allow_descriptors(256 + 8 * (len(config.nodes) + len(config.spares)))
@@ -91,10 +93,19 @@ class Connections:
 
     def call(self, node: Node, request: Request[R]) -> R:
         """If the connection breaks, a request that may be repeated is sent once more over a new one."""
+        early, reply = self._prefetched.get(node, (None, None))
+        if early and reply and vars(early) == vars(request):
+            self._prefetched.pop(node, None)
+            with contextlib.suppress(SpinError):  # it may have been too early
+                return cast(R, reply.result())
         if request.retry:
             with contextlib.suppress(ConnectionLost):
                 return self.link(node, unconfirmed=True).call(request)
         return self.link(node).call(request)
+
+    def prefetch(self, node: Node, request: Request[R]) -> None:
+        """Send a request that only reads, ahead of its `call`. Only the last one for each node is kept."""
+        self._prefetched[node] = request, self.link(node, unconfirmed=True).send(request)
 
     def call_each(self, nodes: Iterable[Node], request: Request[R]) -> Results[Node, R]:
         self.check_open()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from spin.config import Node, Project, SetConfig
 from spin.errors import UsageError
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
     from spin_agent.shared.operations.nodes import Setting
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     project: Project
     config: SetConfig
     connections: Connections

@@ -12,6 +12,7 @@ from spin.config import find_project, load_set
 from spin.sync.ignore import Ignore
 from spin.sync.scan import walk
 from tests import reference
+from tests.jobs.support import job_folder
 from tests.world import SPINCTL
 
 ROOT = Path(__file__).parents[2]
@@ -110,7 +111,8 @@ def test_a_warm_command_imports_nothing_heavy(local_world):
     local_world.spin("push")
     imports = local_world.spin("run", "--push", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "click" in loaded and not loaded & {
+    assert "spin.syncset" in loaded and not loaded & {
+        "click",
         "torch",
         "rich",
         "asyncssh",
@@ -119,3 +121,19 @@ def test_a_warm_command_imports_nothing_heavy(local_world):
         "asyncio",
         "yaml",
     }
+
+
+@pytest.mark.parametrize("flags", [[], ["--all"], ["--push", "--all", "--warm"]])
+def test_a_plain_run_starts_the_job_that_click_would(local_world, flags):
+    def spec(*more):
+        local_world.spin("run", *flags, *more, "--", "echo", "--all", "--", "$SPIN_NNODES")
+        job = local_world.json("jobs")["jobs"][0]["id"]
+        found = json.loads((job_folder(local_world, job) / "spec.json").read_text())
+        return {
+            key: value
+            for key, value in found.items()
+            if key not in ("id", "folder", "token", "submitted", "master_port")
+        }
+
+    local_world.spin("push")
+    assert spec() == spec("--show-ranks")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import signal
+from pathlib import Path
 
 from tests.cluster import wait_until
 
@@ -80,3 +81,8 @@ def agents(world, node):
 
 def await_no_processes(world, node=None, timeout=60):
     wait_until(lambda: not world.job_processes(node), "the job's processes to end", timeout)
+
+
+def job_folder(world, job):
+    """A job's record on one of the nodes of a local world."""
+    return next(Path(world.env["XDG_STATE_HOME"]).rglob(f"jobs/{job}"))

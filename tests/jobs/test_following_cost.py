@@ -10,13 +10,14 @@ import pytest
 from spin.config import Node
 from spin.core.parallel import each
 from spin.errors import Refused, Unreachable
-from spin.jobs import job as job_module
+from spin.jobs import first_output
 from spin.jobs.catalog import Catalog
 from spin.jobs.clean import clean
 from spin.jobs.job import Job
 from spin.jobs.logs import LogBlock, _Merge
 from spin.reporter import Reporter
 from spin.transport.link import Link
+from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, first_state
 from spin_agent.jobs.output.log import LogWriter
 from spin_agent.jobs.service import JobService
@@ -86,7 +87,8 @@ class Nodes:
         if node.name in self.away:
             raise Unreachable("it is away", nodes=[node.name])
         asked = rpc.request(0, request.name, request.arguments)
-        reply = rpc.answer(JobService(Session(self.paths[node.name])).handlers(), asked)
+        paths = self.paths[node.name]
+        reply = rpc.answer({**JobService(Session(paths)).handlers(), **CleanService(paths).handlers()}, asked)
         self.sizes.append(len(encode(asked)) + len(encode(reply)))
         try:
             return rpc.result_of(Frame(json.loads(json.dumps(reply.header)), reply.payload)).header
@@ -171,7 +173,7 @@ def test_the_merge_compares_each_block_with_only_a_few_others():
 
 
 def test_one_request_to_each_node_brings_a_short_jobs_output_and_end(syncset, monkeypatch):
-    monkeypatch.setattr(job_module, "_SHORT_JOB", 60.0)  # so that it is short on a busy machine too
+    monkeypatch.setattr(first_output, "SHORT_JOB", 60.0)  # so that it is short on a busy machine too
     job = syncset.run(["sh", "-c", "echo one; sleep 0.1; echo two"], nodes="all")
     sent, send = [], Link.send
     monkeypatch.setattr(Link, "send", lambda link, request: sent.append(request.name) or send(link, request))

@@ -9,6 +9,7 @@ import pytest
 
 from spin import StartError, SyncSet
 from spin.errors import Refused
+from spin.jobs import first_output
 from spin.transport.link import Link
 from spin_agent.jobs.submit.barrier import Barrier, Board, CalledOff, unstarted
 from spin_agent.jobs.submit.gpu_queue import GpuQueue
@@ -34,7 +35,7 @@ def output_of(job):
     return sorted(line.text for line in job.logs(follow=True))
 
 
-def test_a_warm_run_with_a_small_push_is_one_request_to_each_node(local_world, syncset, requests):
+def test_a_warm_run_with_a_small_push_is_one_round_trip_to_each_node(local_world, syncset, requests):
     local_world.write({"code": "1\n"})
     assert output_of(syncset.run(["cat", "code"], nodes="all", push=True)) == ["1", "1"]
     for push, isolate, expected in ((False, False, "1"), (True, False, "2"), (True, True, "3")):
@@ -42,8 +43,22 @@ def test_a_warm_run_with_a_small_push_is_one_request_to_each_node(local_world, s
         requests.clear()
         with SyncSet.load("myset", local_world.project) as fresh:
             job = fresh.run(["cat", "code"], nodes="all", push=push, isolate=isolate)
-            assert requests == {"node0": ["submit"], "node1": ["submit"]}
+            assert requests == {node: ["read_log", "submit"] for node in ("node0", "node1")}
             assert output_of(job) == [expected, expected]
+
+
+def test_the_output_that_is_asked_for_with_a_job_is_not_asked_for_again(syncset, requests, monkeypatch):
+    monkeypatch.setattr(first_output, "SHORT_JOB", 60.0)  # so that it is short on a busy machine too
+    syncset.run(["true"], nodes="all", push=True).wait()
+    requests.clear()
+    assert output_of(syncset.run(["echo", "hi"], nodes="all")) == ["hi", "hi"]
+    assert requests == {node: ["read_log", "submit"] for node in ("node0", "node1")}
+
+
+def test_a_start_that_outlasts_the_first_request_for_its_output_loses_none(local_world):
+    local_world.configure(activate="[ ! -e slow ] || sleep 2.5")
+    local_world.spin("run", "--push", "--", "touch", "slow")
+    assert lines_of("node0", local_world.spin("run", "--", "echo", "hi").stdout) == ["hi"]
 
 
 def test_a_job_runs_once_when_what_was_remembered_is_outdated(own_world):

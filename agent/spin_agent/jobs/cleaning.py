@@ -15,7 +15,6 @@ from spin_agent.jobs.submit import isolation
 from spin_agent.jobs.supervise import control
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.operations import clean
-from spin_agent.shared.operations import jobs as operations
 from spin_agent.shared.operations.clean import Inspection, Step
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import Handlers
@@ -29,7 +28,7 @@ class CleanService:
 
     def handlers(self) -> Handlers:
         return {
-            **operations.count_outputs.served_by(self._count_outputs),
+            **clean.count_outputs.served_by(self._count_outputs),
             **clean.inspect_jobs.served_by(self._inspect_jobs),
             **clean.empty_jobs.served_by(self._empty_jobs),
             **clean.remove_jobs.served_by(self._remove_jobs),
@@ -39,7 +38,7 @@ class CleanService:
             **clean.remove_copies.served_by(self._remove_copies),
         }
 
-    def _count_outputs(self, job: str) -> operations.OutputCount:
+    def _count_outputs(self, job: str) -> clean.OutputCount:
         return {"files": count_own_files(JobFolder.of(self._node_paths, job), by_its_end=True)}
 
     def _inspect_jobs(self, jobs: list[str], workdir: str, count_outputs: bool) -> Inspection:

@@ -8,10 +8,8 @@ import time
 from typing import TYPE_CHECKING, Callable, Iterator
 
 from spin_agent.jobs import lifelines, membership
-from spin_agent.jobs.cleaning import CleanService
 from spin_agent.jobs.folder import JobFolder, all_folders, running_in
 from spin_agent.jobs.output.reading import LogReader
-from spin_agent.jobs.ranks_service import RanksService
 from spin_agent.jobs.search import matches
 from spin_agent.jobs.supervise import control
 from spin_agent.links.session import Session
@@ -30,8 +28,14 @@ _FASTEST_POLL, _SLOWEST_POLL, _SLOWEST_POLL_FOR_TYPING = 0.004, 0.1, 0.015
 
 
 class JobService:
-    def __init__(self, session: Session, sweeps: Callable[[], SweepService | None] = lambda: None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        sweeps: Callable[[], SweepService | None] = lambda: None,
+        await_submission: Callable[[str], None] = lambda job: None,
+    ) -> None:
         self._sweeps = sweeps
+        self._await_submission = await_submission
         self._session = session
         self._node_paths = session.node_paths
 
@@ -45,8 +49,6 @@ class JobService:
             **jobs.stop.served_by(self._stop),
             **jobs.witness.served_by(self._witness),
             **jobs.stacks.served_by(self._stacks),
-            **CleanService(self._node_paths).handlers(),
-            **RanksService(self._node_paths).handlers(),
         }
 
     def _running(self) -> jobs.Running:
@@ -125,6 +127,7 @@ class JobService:
         typing: bool = False,
     ) -> Output:
         if linger:
+            self._await_submission(job)
             self._linger(job, linger)
         reader = LogReader(JobFolder.of(self._node_paths, job), ranks)
         pauses = self._pauses(job, wait, _FASTEST_POLL, _SLOWEST_POLL_FOR_TYPING if typing else _SLOWEST_POLL)

@@ -11,7 +11,6 @@ from typing import IO, Iterator, Sequence
 
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.links.session import Session
-from spin_agent.server.terminals import InteractiveShell, JobInput
 from spin_agent.server.tunnels import Tunnel
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.operations import nodes, streams
@@ -72,9 +71,13 @@ class MachineService:
         return {"exit_code": exit_code, "warnings": warnings, "stdout_size": len(stdout), "payload": stdout + stderr}
 
     def _open_shell(self, setting: nodes.Setting, size: Sequence[int]) -> streams.Opened:
+        from spin_agent.server.terminals import InteractiveShell
+
         return self._session.streams.add(InteractiveShell(self._entered(setting), size))
 
     def _open_job_input(self, job: str) -> streams.Opened:
+        from spin_agent.server.terminals import JobInput
+
         return self._session.streams.add(JobInput(JobFolder.of(self._session.node_paths, job)))
 
     @contextlib.contextmanager

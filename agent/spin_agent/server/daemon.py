@@ -8,35 +8,17 @@ import socket
 import sys
 import threading
 import time
-from typing import Any
 
-from spin_agent.doctor.service import DoctorService
-from spin_agent.gateway.service import Gateway, GatewayService
-from spin_agent.jobs import lifelines, outages
-from spin_agent.jobs.folder import running_in
-from spin_agent.jobs.metrics.service import MetricsService
-from spin_agent.jobs.resume import ResumeService
-from spin_agent.jobs.service import JobService
-from spin_agent.jobs.submit.pending_jobs import PendingJobs
-from spin_agent.jobs.submit.service import StartService
-from spin_agent.jobs.warm import service as warm
-from spin_agent.links.service import PeerService
 from spin_agent.links.session import Session
 from spin_agent.server import memory
-from spin_agent.server.commands import MachineService
-from spin_agent.server.debuggers import DebuggerService
-from spin_agent.server.waiting import WaitingWork
+from spin_agent.server.services import Services
 from spin_agent.shared import loopback, records
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame, ProtocolError
 from spin_agent.shared.operations import peers
 from spin_agent.shared.paths import NodePaths
 from spin_agent.shared.rpc import HEARTBEAT, HEARTBEAT_INTERVAL, Channel, Handlers, answer, in_background
-from spin_agent.sync.browse import BrowseService
-from spin_agent.sync.relay import Relay
-from spin_agent.sync.service import SyncService
 from spin_agent.system.gpus import nvidia_smi
-from spin_agent.system.login import LoginEnvironment
 
 IDLE_LIMIT = 600.0
 SILENCE_LIMIT = 45.0  # a controller that sends no heartbeat for this long loses its session, and so its locks
@@ -48,28 +30,19 @@ class Agent:
         self._node_paths = node_paths
         self._socket_path = socket_path
         self._socket_inode = os.stat(socket_path).st_ino
-        self._login = LoginEnvironment()
-        self._relay = Relay()
-        self._pending = PendingJobs(node_paths)
-        for_peers = {**self._relay.for_peers(), **self._pending.for_peers()}
-        self._peers = PeerService(node_paths.node, for_peers)
-        self._start = StartService(node_paths, self._login, self._pending, self._peers)
-        self._waiting = WaitingWork(self._start)
-        for_peers["sweep"] = self._waiting.answer_peer
-        self._gateway = Gateway()
+        self._services = Services(node_paths)
         self._sessions: set[Session] = set()
         self._idle_since = time.monotonic()
         self._dismissed = False
+        self._was_installed = True
 
     def serve(self, listener: socket.socket) -> None:
         """Accept connections. Survive a shortage of descriptors, threads or memory, since queued jobs live here."""
         memory.tune()
         try:
-            self._waiting.adopt()
+            self._services.adopt()
         except Exception:  # what is not taken over is closed as lost, when it is asked about
             _log_exception()
-        with contextlib.suppress(RuntimeError):  # without a thread, jobs come back when they are asked about
-            in_background(outages.bring_back, self._node_paths)
         listener.settimeout(HEARTBEAT_INTERVAL)
         last_failure = ""
         while True:
@@ -110,7 +83,10 @@ class Agent:
         memory.shrink_when_quiet(lambda: bool(self._sessions))
 
     def _take_calls(self, channel: Channel, session: Session) -> None:
-        hello, handlers = Frame(self._hello()), self._handlers(session)
+        if self._has_just_lost_its_files():
+            return  # the controller then logs in, which installs them again
+        hello = Frame({"socket": self._socket_path, "time": time.time(), "network": loopback.identity()})
+        handlers = self._handlers(session)
         with contextlib.suppress(OSError):  # the controller has gone
             channel.send(hello)
             in_background(_beat, channel, session.closed)
@@ -124,52 +100,29 @@ class Agent:
                     next_step = "End some of your processes there, or raise `ulimit -u`."
                     channel.send(_refuse(call, AgentError(f"the agent cannot take the request: {error}", next_step)))
 
-    def _hello(self) -> dict[str, Any]:
-        return {
-            "socket": self._socket_path,
-            "time": time.time(),
-            "network": loopback.identity(),
-        }
+    def _has_just_lost_its_files(self) -> bool:
+        """True only once, so that jobs can still be stopped on a node where nothing can be installed."""
+        was_installed, self._was_installed = self._was_installed, os.path.exists(__file__)
+        return was_installed and not self._was_installed
 
     def _handlers(self, session: Session) -> Handlers:
-        return {
-            **peers.retire.served_by(self._retire),
-            **self._peers.handlers(),
-            **self._relay.handlers(),
-            **MachineService(session, self._login).handlers(),
-            **DoctorService(session, self._login).handlers(),
-            **session.streams.handlers(),
-            **SyncService(session, self._relay, lambda workspace: running_in(self._node_paths, workspace)).handlers(),
-            **BrowseService(session, self._relay).handlers(),
-            **ResumeService(session, self._relay).handlers(),
-            **GatewayService(session, self._gateway, self._login).handlers(),
-            **MetricsService(self._node_paths).handlers(),
-            **self._start.handlers(),
-            **self._waiting.handlers(),
-            **JobService(session, self._waiting.sweeps_if_any).handlers(),
-            **DebuggerService(session).handlers(),
-            **warm.handlers(),
-            **outages.OutageService(session, self._login).handlers(),
-        }
+        return self._services.handlers(session, peers.retire.served_by(self._retire))
 
     def _retire(self) -> None:
         """Exit when the last session and supervisor end, however long that takes. Do nothing if jobs remain."""
-        warm.end_parents()
-        self._dismissed = not self._has_jobs()
-
-    def _has_jobs(self) -> bool:
-        return not self._waiting.is_empty() or (
-            lifelines.has_supervisors() and bool(running_in(self._node_paths, None))
-        )
+        if jobs := self._services.jobs:
+            jobs.retire()
+        self._dismissed = not (jobs and jobs.has_jobs())
 
     def _may_exit(self) -> bool:
-        now = time.monotonic()
-        if self._dismissed and self._has_jobs():
+        now, has_sessions = time.monotonic(), bool(self._sessions)  # first, since a session may yet load these:
+        jobs, gateway = self._services.jobs, self._services.gateway
+        if self._dismissed and jobs and jobs.has_jobs():
             self._dismissed = False  # after a job, peers may still ask how it ended
-        if self._sessions or lifelines.has_supervisors() or not self._waiting.is_empty() or warm.has_parents():
+        if has_sessions or (jobs and not jobs.is_idle()):
             self._idle_since = now
             return False
-        dismissed = self._dismissed or self._gateway.is_spent()
+        dismissed = self._dismissed or (gateway is not None and gateway.is_spent())
         return dismissed or now - self._idle_since > IDLE_LIMIT or not self._reachable()
 
     def _reachable(self) -> bool:
@@ -186,7 +139,8 @@ class Agent:
                     records.remove(self._socket_path)
             with contextlib.suppress(OSError):
                 nvidia_smi.kill_all()
-                warm.close()
+                if self._services.jobs:
+                    self._services.jobs.close()
             os._exit(0)
 
 

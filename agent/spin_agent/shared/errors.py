@@ -31,4 +31,6 @@ class AgentError(Exception):
             path = error.filename2 or error.filename
             where = f": {os.fsdecode(path)}" if isinstance(path, (str, bytes)) else ""
             return cls(f"{error.strerror or error}{where}", _REMEDIES.get(error.errno or 0, ""), "os")
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("spin_agent."):
+            return cls("some of the agent's files have been removed", "`spinctl disconnect`, and try again.", "os")
         return cls(f"internal error: {error!r}", "This is a bug in Spin; agent.log on the node has the details.", "bug")

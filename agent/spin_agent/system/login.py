@@ -138,7 +138,9 @@ def _reporting_before_leaving(start: Shell) -> Iterator[dict[str, str]]:
 
 
 def _start_up_files() -> list[str]:
-    return [path for pattern in _START_UP_FILES.split() for path in glob.glob(os.path.expanduser(pattern))]
+    """Most of them do not exist. Each job's start looks at them all, so only a pattern is globbed."""
+    patterns = [os.path.expanduser(pattern) for pattern in _START_UP_FILES.split()]
+    return [path for pattern in patterns for path in (glob.glob(pattern) if "*" in pattern else [pattern])]
 
 
 def _sourced_files() -> list[str]:

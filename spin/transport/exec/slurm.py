@@ -39,7 +39,7 @@ _AFTER_THE_END = {
     for operation in (
         *(jobs.running, jobs.list_jobs, jobs.await_job, jobs.seek_log, jobs.read_log),
         *(sync.list_files, sync.outputs, sync.offer, sync.chunks, sync.withdraw),
-        *(jobs.count_outputs, clean.inspect_jobs, clean.empty_jobs, clean.remove_jobs),
+        *(clean.count_outputs, clean.inspect_jobs, clean.empty_jobs, clean.remove_jobs),
         *(clean.remove_leftovers, clean.remove_agents, clean.copy_users, clean.remove_copies),
         peers.retire,
     )

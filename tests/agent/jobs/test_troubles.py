@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -25,7 +24,7 @@ from spin_agent.system import limits
 from tests.agent.jobs.simulation import Simulation
 from tests.cluster import LocalCluster, wait_until
 from tests.cluster.machine import HOME
-from tests.jobs.support import SLEEP, Gate, await_text, sh, start
+from tests.jobs.support import SLEEP, Gate, await_text, job_folder, sh, start
 
 JOBS = f"{HOME}/.local/state/spin/nodes/*/jobs"
 UNSTORED = "its record could not be stored: Read-only file system"
@@ -34,10 +33,6 @@ UNSTORED = "its record could not be stored: Read-only file system"
 def make_read_only(world, node, *paths):
     for path in paths:
         world.cluster.run_on(node, f"mount --bind {path} {path} && mount -o remount,bind,ro {path}")
-
-
-def job_folder(world, job):
-    return next(Path(world.env["XDG_STATE_HOME"]).rglob(f"jobs/{job}"))
 
 
 def test_output_that_resembles_torchruns_does_not_change_the_exit_code(local_world):

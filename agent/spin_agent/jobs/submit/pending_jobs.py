@@ -24,6 +24,7 @@ from spin_agent.shared.verdict import STOPPED_EXIT_CODE
 from spin_agent.sync.workspace import Workspace
 
 _NEEDS_TICK = 0.25
+_USUAL_START = 2.0  # seconds; after a slower start the controller asks for the output again
 _KEPT = 600.0  # seconds for which a job's notices and reply stay, for slow members and for a repeated request
 
 
@@ -35,6 +36,7 @@ class _Slot:
         self.submitting = threading.Lock()
         self.job: PendingJob | None = None  # while it is pending
         self.reply: Accepted | AgentError | None = None
+        self.answered = threading.Event()
         self.abandoned_in: str | None = None  # the workdir, if the controller has abandoned it
 
 
@@ -72,15 +74,23 @@ class PendingJobs:
                 except Exception as error:
                     slot.reply = AgentError(**vars(AgentError.of(error)))  # a copy: its traceback holds the secrets
                     raise
+                finally:
+                    slot.answered.set()
         if isinstance(slot.reply, AgentError):
             raise AgentError(**vars(slot.reply))
         return slot.reply
 
     def refuse(self, job: str) -> None:
         """Tell the members that ask about a job that this node will not take it."""
-        board = self.board(job)
-        if not board.is_submitted:
-            board.post("verdict", _abandoned(self._node_paths.node))
+        slot = self._slot(job)
+        if not slot.board.is_submitted:
+            slot.board.post("verdict", _abandoned(self._node_paths.node))
+            slot.answered.set()
+
+    def await_submission(self, job: str) -> None:
+        """Wait a little for a job whose `submit` may still be on its way, or being worked on."""
+        if JobFolder.of(self._node_paths, job).state() is None:
+            self._slot(job).answered.wait(_USUAL_START)
 
     def abandon(self, job: str, workdir: str) -> None:
         slot = self._slot(job)

@@ -12,7 +12,8 @@ A controller and its agent are always of one version, so these may change freely
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Generic, TypeVar
+import importlib
+from typing import TYPE_CHECKING, Any, Callable, Generic, Iterable, TypeVar
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec
@@ -49,3 +50,11 @@ class Operation(Generic[P, R]):
 
 def operation(*, retry: bool) -> Callable[[Callable[P, R]], Operation[P, R]]:
     return lambda declaration: Operation(declaration.__name__, retry)
+
+
+def area_of(name: str, areas: Iterable[str]) -> str | None:
+    """Which of these modules declares the operation."""
+    for area in areas:
+        if isinstance(getattr(importlib.import_module(f"{__name__}.{area}"), name, None), Operation):
+            return area
+    return None

@@ -7,6 +7,15 @@ from typing import TypedDict
 from spin_agent.shared.operations import operation
 
 
+class OutputCount(TypedDict):
+    files: int
+
+
+@operation(retry=True)
+def count_outputs(*, job: str) -> OutputCount:
+    """How many files an isolated job had written in its own folder when it ended."""
+
+
 class Step(TypedDict):
     sizes: dict[str, int]  # by job: the bytes freed, or from `inspect_jobs` the number of output files
     problems: dict[str, tuple[str, str]]  # by job: the cause and the next step

@@ -94,7 +94,8 @@ def read_log(
 ) -> Output:
     """The output from a cursor on, or only that of some `ranks`. If there is none, wait up to `wait` seconds for some.
 
-    First wait up to `linger` seconds for the job to end, so that one reply tells all about a short job.
+    First wait up to `linger` seconds for the job to end, so that one reply tells all about a short job. Such a
+    request may be sent together with the job's `submit`.
     `typing` says that someone at a keyboard is waiting for the echo.
     """
 
@@ -115,12 +116,3 @@ class Stacks(TypedDict):
 
 @operation(retry=True)
 def stacks(*, job: str) -> Stacks: ...
-
-
-class OutputCount(TypedDict):
-    files: int
-
-
-@operation(retry=True)
-def count_outputs(*, job: str) -> OutputCount:
-    """How many files an isolated job had written in its own folder when it ended."""
