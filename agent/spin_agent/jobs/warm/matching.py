@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Dict, NamedTuple
+from typing import NamedTuple
 
 from spin_agent.jobs.warm.parents import ParentProcess
 from spin_agent.jobs.warm.programs import Program
 from spin_agent.shared.jobs import Spec
 from spin_agent.sync.workspace import Workspace
 from spin_agent.system import processes
-
-Request = Dict[str, Any]  # as stand_in.py writes it
+from spin_agent.worker.warm.messages import Import, Process
 
 
 class Key(NamedTuple):
@@ -28,12 +27,12 @@ class Key(NamedTuple):
     processors: list[int]
 
     @classmethod
-    def of(cls, spec: Spec, workspace: Workspace, request: Request) -> Key:
-        python, setup = request["interpreter"], None
+    def of(cls, spec: Spec, workspace: Workspace, caller: Process) -> Key:
+        python, setup = caller["interpreter"], None
         with contextlib.suppress(OSError):
             setup = os.stat(f"{workspace.private}/setup.json").st_mtime_ns
         return cls(
-            is_launcher=request["is_launcher"],
+            is_launcher=caller["is_launcher"],
             interpreter=(python["executable"], python["options"], python["stack"]),
             activate=spec["activate"],
             setup=setup,
@@ -58,7 +57,7 @@ _CHANGES = {
 class Parent:
     """A parent's process, and what it has been used for."""
 
-    def __init__(self, process: ParentProcess, key: Key, program: Program, first: Request) -> None:
+    def __init__(self, process: ParentProcess, key: Key, program: Program, first: Process) -> None:
         self.process, self.key, self.first = process, key, first
         self.program = program  # the last
         self.runs = 1
@@ -79,17 +78,17 @@ class Parent:
         changes = (words for field, words in _CHANGES.items() if getattr(key, field) != getattr(self.key, field))
         return next(changes, f"the imports of {program.name}, or what it sets before them, have changed")
 
-    def serve(self, program: Program, request: Request) -> None:
-        attempt = request["job"], request["attempt"]
+    def serve(self, program: Program, caller: Process) -> None:
+        attempt = caller["job"], caller["attempt"]
         self.runs += attempt != self._attempt
         self.program, self._attempt = program, attempt
 
-    def learn(self, program: Program, step: dict[str, Any]) -> None:
+    def learn(self, program: Program, step: Import) -> None:
         if (package := step["name"].partition(".")[0]) not in program.imports:
             self._indirect.add((program.project, program.name, package))
         self.process.load(step)
 
-    def is_learning_from(self, request: Request) -> bool:
+    def is_learning_from(self, caller: Process) -> bool:
         """Whether the process for which it was started, a sibling of this one, is still there."""
-        is_same = all(request[name] == self.first[name] for name in ("job", "attempt"))
+        is_same = (caller["job"], caller["attempt"]) == (self.first["job"], self.first["attempt"])
         return is_same and self._first_birth == processes.birth(self.first["pid"])

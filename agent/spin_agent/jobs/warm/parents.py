@@ -11,11 +11,11 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
 
 from spin_agent.shared import records
 from spin_agent.shared.rpc import in_background, listen_privately
 from spin_agent.worker.warm import packages, wire
+from spin_agent.worker.warm.messages import Import, Interpreter
 
 IDLE_LIMIT = 1800.0
 _TO_EXIT = 3.0
@@ -26,14 +26,14 @@ _BOOT = (
 
 
 class ParentProcess:
-    def __init__(self, path: str, interpreter: dict[str, Any], env: dict[str, str]) -> None:
+    def __init__(self, path: str, interpreter: Interpreter, env: dict[str, str]) -> None:
         self.path = path  # of its socket
         self.jobs: set[str] = set()  # running jobs that may call on it
         self.last_used = time.monotonic()
         self.left_out: dict[str, str] = {}  # the modules that it has refused, and why
         self.is_closed = False
         self._interpreter, self._env = interpreter, env
-        self._steps: dict[str, dict[str, Any]] = {}
+        self._steps: dict[str, Import] = {}
         self._loaded: set[str] = set()
         self._to_load: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._listener = listen_privately(path)  # held here, so that callers wait while the process is replaced
@@ -61,7 +61,7 @@ class ParentProcess:
             return int(file.read().split()[1]) * resource.getpagesize()
         return 0
 
-    def load(self, step: dict[str, Any]) -> None:
+    def load(self, step: Import) -> None:
         if self._steps.setdefault(step["name"], step) is step:
             self._to_load.put(step["name"])
 
@@ -115,7 +115,7 @@ class ParentProcess:
     def _load(self, name: str) -> None:
         try:
             wire.send(self._socket, self._steps[name])
-            refusal = wire.receive(self._socket).get("refused")
+            refusal: str | None = wire.receive(self._socket)
         except OSError:
             refusal = "the process that imported it died"
         if not refusal:

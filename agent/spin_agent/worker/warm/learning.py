@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from .messages import Import, Offer
+
 _TIMEOUT = 2.0
 _RESTART_WINDOW = 30.0  # seconds within which a program may still be started again, cold
 
@@ -20,8 +22,7 @@ _RESTART_WINDOW = 30.0  # seconds within which a program may still be started ag
 class Observer:
     """A finder that finds nothing."""
 
-    def __init__(self, offer: dict[str, Any]) -> None:
-        """`offer` is the pool's answer to this process."""
+    def __init__(self, offer: Offer) -> None:
         self._offer = offer
         self._pool = os.environ[wire.POOL]
         self._pid, self._began = os.getpid(), time.monotonic()
@@ -34,16 +35,22 @@ class Observer:
         if (name == "torch" or self._is_own_import(sys._getframe(1))) and _is_installed(name, path):
             env = variables.shareable()
             changed = [one for one in {*env, *self._at_start} if os.environ.get(one) != self._at_start.get(one)]
-            step = {"name": name, "env": env, "secrets": variables.secret_names(), "changed": changed}
+            step: Import = {
+                "name": name,
+                "env": env,
+                "secrets": variables.secret_names(),
+                "changed": changed,
+                "late": (),
+            }
             self.tell("imported", step=step, is_late=not self.can_start_again())
 
     def can_start_again(self) -> bool:
         has_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
         return not has_group and os.getpid() == self._pid and time.monotonic() < self._began + _RESTART_WINDOW
 
-    def tell(self, op: str, **fields: Any) -> None:
+    def tell(self, op: str, **arguments: object) -> None:
         try:
-            wire.ask(self._pool, _TIMEOUT, {**self._offer, "op": op, **fields})
+            wire.ask(self._pool, _TIMEOUT, op, offer=self._offer, **arguments)
         except OSError:  # the agent has gone, and its parents with it
             self._is_heard = False
 

@@ -12,18 +12,21 @@ import signal
 import socket
 import stat
 import sys
-from typing import Any, Callable, NoReturn
+from typing import TYPE_CHECKING, Callable, NoReturn
 
 from . import packages, reaper, wire, worker
 from .guards import FIRST_OWN_DESCRIPTOR
 from .steps import Step
+
+if TYPE_CHECKING:
+    from .messages import Interpreter, Refusal, Work
 
 
 class Parent:
     def __init__(self) -> None:
         self._pool = _take(int(sys.argv[1]))
         self._listener = _take(int(sys.argv[2]))
-        interpreter = wire.receive(self._pool)
+        interpreter: Interpreter = wire.receive(self._pool)
         sys.path[:] = self._path = interpreter["path"]
         del sys.argv[1:]
         os.sched_setaffinity(0, interpreter["processors"])
@@ -35,15 +38,15 @@ class Parent:
         self._files = {sys.executable: _identity(sys.executable)}
         self._listings = {folder: _listing(folder) for folder in self._path if packages.is_installed(folder)}
 
-    def serve(self) -> tuple[dict[str, Any], list[Step]]:
+    def serve(self) -> tuple[Work, list[Step]]:
         """Returns only in a worker."""
         while True:
             ready, _, _ = select.select([self._pool, self._listener], [], [], 1)
             _collect_reapers()
             if self._pool in ready:
                 self._load()
-            elif ready and (request := self._answer(self._listener.accept()[0])):
-                return request, self._steps
+            elif ready and (work := self._answer(self._listener.accept()[0])):
+                return work, self._steps
 
     def _load(self) -> None:
         try:
@@ -57,42 +60,42 @@ class Parent:
         )
         worker.prepare(step)
         gc.freeze()  # otherwise a fork's garbage collection would touch, and so copy, every page
-        wire.send(self._pool, {})
+        wire.send(self._pool, None)
 
     def _refuse(self, reason: str) -> NoReturn:
-        wire.send(self._pool, {"refused": reason})
+        wire.send(self._pool, reason)
         os._exit(1)
 
-    def _answer(self, stand_in: socket.socket) -> dict[str, Any] | None:
+    def _answer(self, stand_in: socket.socket) -> Work | None:
         if os.fork():
             stand_in.close()
             return None
         try:
             self._pool.close()
             self._listener.close()
-            request = wire.receive(stand_in)
-            worker.take_path(request)
-            refusal = self._refusal(request)
-            wire.send(stand_in, refusal or {})
+            work: Work = wire.receive(stand_in)
+            worker.take_path(work)
+            refusal = self._refusal(work)
+            wire.send(stand_in, refusal)
             if not refusal:
-                reaper.fork_worker(stand_in, request)
-                return request
+                reaper.fork_worker(stand_in, work)
+                return work
         except BaseException as error:
             if not isinstance(error, ConnectionError):
                 sys.excepthook(*sys.exc_info())
         os._exit(0)
 
-    def _refusal(self, request: dict[str, Any]) -> dict[str, Any] | None:
+    def _refusal(self, work: Work) -> Refusal | None:
         def sought(name: str) -> bool:
             is_loaded = name in sys.modules or any(step.has_sought(name) for step in self._steps)
-            return is_loaded and name not in request["modules"]
+            return is_loaded and name not in work["modules"]
 
-        if change := self._change(request["env"], sought):
-            return {"refused": change, "is_outdated": True}
+        if change := self._change(work["env"], sought):
+            return {"reason": change, "is_outdated": True}
         if file := packages.shadowing(sought, [folder for folder in sys.path if folder not in self._path]):
-            return {"refused": f"{file} has the name of an installed module", "is_outdated": False}
-        obstacle = reaper.obstacle(request)
-        return {"refused": obstacle, "is_outdated": False} if obstacle else None
+            return {"reason": f"{file} has the name of an installed module", "is_outdated": False}
+        obstacle = reaper.obstacle(work)
+        return {"reason": obstacle, "is_outdated": False} if obstacle else None
 
     def _change(self, env: dict[str, str], sought: Callable[[str], bool]) -> str | None:
         for step in self._steps:

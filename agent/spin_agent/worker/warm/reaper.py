@@ -11,9 +11,12 @@ import select
 import signal
 import socket
 import struct
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from . import wire
+
+if TYPE_CHECKING:
+    from .messages import Work
 
 _PR_SET_NAME, _PR_SET_MM, _PR_SET_MM_MAP, _PR_SET_CHILD_SUBREAPER = 15, 35, 14, 36
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -21,26 +24,26 @@ _libc.prctl.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c
 _libc.sbrk.restype = _libc.malloc.restype = ctypes.c_void_p
 
 
-def obstacle(request: dict[str, Any]) -> str | None:
+def obstacle(work: Work) -> str | None:
     """Take on the stand-in's limits, and join its job. If that cannot be done, say why."""
-    for descriptor in request["descriptors"][3:]:
+    for descriptor in work["descriptors"][3:]:
         with contextlib.suppress(OSError):
             if not (file := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("socket:"):  # that one is ours
                 return f"an import keeps {file} open as descriptor {descriptor}, which the program inherits too"
     try:
-        os.nice(request["niceness"] - os.nice(0))
-        for limit, values in request["limits"].items():
+        os.nice(work["niceness"] - os.nice(0))
+        for limit, values in work["limits"].items():
             resource.setrlimit(limit, values)
     except (OSError, ValueError):
         return "the job has higher limits or priority than Spin's agent can give"
     try:
-        _show(b"spin-reaper\0", request["env"])
+        _show(b"spin-reaper\0", work["env"])
     except OSError as error:
         return f"this kernel does not let a fork change what /proc shows of it ({error.strerror})"
     return None
 
 
-def fork_worker(stand_in: socket.socket, request: dict[str, Any]) -> None:
+def fork_worker(stand_in: socket.socket, work: Work) -> None:
     """Returns in the worker.
 
     By now /proc shows the job's marker for this process. So either the stand-in is still there to send its
@@ -54,15 +57,15 @@ def fork_worker(stand_in: socket.socket, request: dict[str, Any]) -> None:
     if worker:
         for descriptor in received:
             os.close(descriptor)
-        _reap(stand_in, worker, request["leads_group"])
-    if request["leads_group"]:
+        _reap(stand_in, worker, work["leads_group"])
+    if work["leads_group"]:
         os.setsid()
-    request["forked"] = f"{request['pid']} {reaper} {os.getpid()}"
-    _show(request["command"], {**request["env"], wire.FORKED: request["forked"]})
-    _libc.prctl(_PR_SET_NAME, request["name"], 0, 0, 0)
+    work["forked"] = f"{work['process']['pid']} {reaper} {os.getpid()}"
+    _show(work["command"], {**work["env"], wire.FORKED: work["forked"]})
+    _libc.prctl(_PR_SET_NAME, work["name"], 0, 0, 0)
     wire.send(stand_in, {"pid": os.getpid()})
     stand_in.close()
-    _place(received, request["descriptors"])
+    _place(received, work["descriptors"])
 
 
 def _show(command: bytes, env: dict[str, str]) -> None:

@@ -13,7 +13,9 @@ from . import learning, packages, variables, wire
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
-    from typing import Any, NoReturn
+    from typing import Literal, NoReturn
+
+    from .messages import Choice, Interpreter, Offer, Process, Refusal, Work
 
 _POOL_TIMEOUT = 5.0
 _PARENT_TIMEOUT = 120.0  # it may still be importing, which a cold start would have to do too
@@ -33,15 +35,16 @@ def start() -> None:
     if me is None or f"{__package__}.worker" in sys.modules:  # a rank's helper, or the fork itself
         return
     try:
-        request = _request(arguments, me.is_launcher)
-        answer = wire.ask(os.environ[wire.POOL], _POOL_TIMEOUT, request)
-        if answer["is_ready"]:
-            _say(answer["notes"])
-            request["offer"] = answer["offer"]
-            answer = wire.ask(os.environ[wire.POOL], _POOL_TIMEOUT, {**request, **_hand_over(request)})
-        _say(answer["notes"])
-        if answer["offer"]:
-            sys.meta_path.insert(0, learning.Observer(answer["offer"]))
+        process, pool = _describe(arguments, me.is_launcher), os.environ[wire.POOL]
+        choice: Choice = wire.ask(pool, _POOL_TIMEOUT, "start", process=process)
+        if (offer := choice["offer"]) and choice["is_ready"]:
+            _say(choice["notes"])
+            choice = wire.ask(
+                pool, _POOL_TIMEOUT, "start", process=process, refused=(offer, _hand_over(process, offer))
+            )
+        _say(choice["notes"])
+        if choice["offer"]:
+            sys.meta_path.insert(0, learning.Observer(choice["offer"]))
     except Cold as reason:
         _say([f"starting cold: {reason}"])
     except OSError as error:
@@ -65,14 +68,14 @@ def _say(notes: list[str]) -> None:
         os.write(2, os.fsencode(f"spin: {note}\n"))
 
 
-def _request(arguments: list[str], is_launcher: bool) -> dict[str, Any]:
+def _describe(arguments: list[str], is_launcher: bool) -> Process:
     if sys.platform != "linux":
         raise Cold("warm starts need Linux")
     if any(map(os.isatty, range(3))):
         raise Cold("a terminal cannot be handed to another process")
     options, kind, target = _split(arguments)
     env, workspace = variables.shareable(), os.environ["SPIN_WORKSPACE"] + "/"
-    interpreter = {
+    interpreter: Interpreter = {
         "executable": sys.executable,
         "options": [one for one in options if not (one == "-u" and env.get("PYTHONUNBUFFERED"))],
         "path": [one for one in sys.path if packages.is_installed(one) or not f"{one}/".startswith(workspace)],
@@ -83,7 +86,6 @@ def _request(arguments: list[str], is_launcher: bool) -> dict[str, Any]:
         "stack": resource.getrlimit(resource.RLIMIT_STACK),
     }
     return {
-        "op": "start",
         "job": os.environ["SPIN_JOB_ID"],
         "attempt": os.environ["SPIN_ATTEMPT"],
         "pid": os.getpid(),
@@ -99,7 +101,7 @@ def _request(arguments: list[str], is_launcher: bool) -> dict[str, Any]:
     }
 
 
-def _split(arguments: list[str]) -> tuple[list[str], str, str]:
+def _split(arguments: list[str]) -> tuple[list[str], Literal["-m", "-c", "file"], str]:
     """The interpreter's options; "-m", "-c" or "file"; and the module, code or file to run."""
     first = sys.argv[0]
     if first in ("", "-") or sys.flags.inspect:
@@ -117,26 +119,24 @@ def _split(arguments: list[str]) -> tuple[list[str], str, str]:
     if not options or not (options[-1].startswith("-") and options[-1].endswith(first[1])):
         raise Cold(f"no space follows {first}")
     joined = options.pop()[:-1]  # as in -um
-    return [*options, joined] if joined != "-" else options, first, target
+    return [*options, joined] if joined != "-" else options, "-m" if first == "-m" else "-c", target
 
 
-def _hand_over(request: dict[str, Any]) -> dict[str, Any]:
+def _hand_over(process: Process, offer: Offer) -> Refusal:
     """Returns only if the parent does not take the work, and then says why."""
     descriptors = [number for number in map(int, os.listdir("/proc/self/fd")) if _is_inherited(number)]
     if len(descriptors) > wire.MOST_DESCRIPTORS or descriptors[:3] != [0, 1, 2]:
         raise Cold("Python was started with unusual file descriptors")
     try:
-        sock = wire.connect(request["offer"]["parent"], _PARENT_TIMEOUT)
+        sock = wire.connect(offer["parent"], _PARENT_TIMEOUT)
         try:
-            wire.send(sock, {**request, **_own_state(), "descriptors": descriptors})
-            answer = wire.receive(sock)
-            if "refused" not in answer:
-                _stand_in(sock, descriptors)
-            return answer
+            wire.send(sock, _own_work(process, offer, descriptors))
+            refusal: Refusal | None = wire.receive(sock)
+            return refusal or _stand_in(sock, descriptors)
         finally:
             sock.close()
     except OSError:
-        return {"refused": "the process that held the imports has gone", "is_outdated": True}
+        return {"reason": "the process that held the imports has gone", "is_outdated": True}
 
 
 def _is_inherited(descriptor: int) -> bool:
@@ -146,14 +146,17 @@ def _is_inherited(descriptor: int) -> bool:
         return False
 
 
-def _own_state() -> dict[str, Any]:
+def _own_work(process: Process, offer: Offer, descriptors: list[int]) -> Work:
     umask = os.umask(0)
     os.umask(umask)
-    with open("/proc/self/cmdline", "rb") as command, open("/proc/self/comm", "rb") as name:
-        names = {"command": command.read(), "name": name.read().rstrip(b"\n")}
+    with open("/proc/self/cmdline", "rb") as cmdline, open("/proc/self/comm", "rb") as comm:
+        command, own_name = cmdline.read(), comm.read().rstrip(b"\n")
     limits = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
     return {
-        **names,
+        "process": process,
+        "offer": offer,
+        "command": command,
+        "name": own_name,
         "env": dict(os.environ),
         "argv": sys.argv,
         "path": sys.path,
@@ -164,6 +167,8 @@ def _own_state() -> dict[str, Any]:
         "ignored": [number for number in _CATCHABLE if _signal.getsignal(number) == _signal.SIG_IGN],
         "blocked": list(_signal.pthread_sigmask(_signal.SIG_BLOCK, ())),
         "leads_group": os.getpgrp() == os.getpid(),
+        "descriptors": descriptors,
+        "forked": "",
     }
 
 

@@ -1,4 +1,7 @@
-"""Messages among stand-ins, parents and the pool: a length and then a dictionary, in marshal's quick format."""
+"""Messages among stand-ins, parents and the pool: a length and then a value, in marshal's quick format.
+
+messages.py declares them.
+"""
 
 from __future__ import annotations
 
@@ -28,23 +31,23 @@ def connect(path: str, timeout: float) -> _socket.socket:
     return sock
 
 
-def ask(path: str, timeout: float, message: dict[str, Any]) -> dict[str, Any]:
+def ask(path: str, timeout: float, op: str, **arguments: object) -> Any:
+    """Call the pool's method `op`."""
     sock = connect(path, timeout)
     try:
-        send(sock, message)
+        send(sock, (op, arguments))
         return receive(sock)
     finally:
         sock.close()
 
 
-def send(sock: _socket.socket, message: dict[str, Any]) -> None:
+def send(sock: _socket.socket, message: Any) -> None:
     body = marshal.dumps(message, _MARSHAL_VERSION)
     sock.sendall(len(body).to_bytes(4, "big") + body, _socket.MSG_NOSIGNAL)
 
 
-def receive(sock: _socket.socket) -> dict[str, Any]:
-    message: dict[str, Any] = marshal.loads(_read(sock, int.from_bytes(_read(sock, 4), "big")))
-    return message
+def receive(sock: _socket.socket) -> Any:
+    return marshal.loads(_read(sock, int.from_bytes(_read(sock, 4), "big")))
 
 
 def send_descriptors(sock: _socket.socket, descriptors: Sequence[int]) -> None:

@@ -8,11 +8,14 @@ import os
 import signal
 import sys
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from . import after_fork, packages, rendezvous, wire
 from .learning import Observer
 from .steps import Step
+
+if TYPE_CHECKING:
+    from .messages import Work
 
 _HOOK_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _watch: _Watch | None = None
@@ -47,8 +50,8 @@ def prepare(step: Step) -> None:
 class _Watch:
     """When the program comes to an import, checks that it would go as in the parent, and repeats its effects."""
 
-    def __init__(self, request: dict[str, Any], steps: list[Step], observer: Observer) -> None:
-        self._request, self._ahead, self._observer = request, list(steps), observer
+    def __init__(self, work: Work, steps: list[Step], observer: Observer) -> None:
+        self._work, self._ahead, self._observer = work, list(steps), observer
         self._known_paths = {*sys.path, *(path for step in steps for path in step.added_paths)}
 
     def on_import(self, module: str) -> None:
@@ -63,38 +66,37 @@ class _Watch:
             step.replay()
 
     def _start_again(self, reason: str) -> NoReturn:
-        request = self._request
+        work = self._work
         self._observer.tell("mismatch")
         if not self._observer.can_start_again():
             os.write(2, os.fsencode(f"spin: {reason}, too late for a warm start to follow. Run it again.\n"))
             os._exit(125)
         os.write(2, os.fsencode(f"spin: starting again, cold: {reason}\n"))
-        os.chdir(request["cwd"])
-        env = {**request["env"], wire.FORKED: request["forked"]}
-        os.execve(sys.executable, request["command"].split(b"\0")[:-1], env)
+        os.chdir(work["process"]["cwd"])
+        os.execve(sys.executable, work["command"].split(b"\0")[:-1], {**work["env"], wire.FORKED: work["forked"]})
 
 
-def take_path(request: dict[str, Any]) -> None:
-    os.chdir(request["cwd"])
-    sys.path[:] = request["path"]
+def take_path(work: Work) -> None:
+    os.chdir(work["process"]["cwd"])
+    sys.path[:] = work["path"]
     sys.path_importer_cache.pop("", None)
     if not getattr(sys.flags, "safe_path", False):
-        script_folder = os.path.dirname(os.path.realpath(request["target"]))
-        sys.path.insert(0, {"-c": "", "-m": request["cwd"], "file": script_folder}[request["kind"]])
+        script_folder = os.path.dirname(os.path.realpath(work["process"]["target"]))
+        sys.path.insert(0, {"-c": "", "-m": work["process"]["cwd"], "file": script_folder}[work["process"]["kind"]])
 
 
-def run(request: dict[str, Any], steps: list[Step]) -> None:
+def run(work: Work, steps: list[Step]) -> None:
     global _watch, _launchers_code
-    _become(request)
+    _become(work)
     after_fork.reset_libraries()
-    _customize(request)
+    _customize(work)
     rendezvous.start()
-    sys.meta_path.insert(0, observer := Observer(request["offer"]))
-    _watch = _Watch(request, steps, observer)
+    sys.meta_path.insert(0, observer := Observer(work["offer"]))
+    _watch = _Watch(work, steps, observer)
     code: object = None
     try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
-        main, kind, target = vars(sys.modules["__main__"]), request["kind"], request["target"]
+        signal.pthread_sigmask(signal.SIG_SETMASK, work["blocked"])
+        main, kind, target = vars(sys.modules["__main__"]), work["process"]["kind"], work["process"]["target"]
         if kind == "-m":
             import runpy
 
@@ -102,7 +104,7 @@ def run(request: dict[str, Any], steps: list[Step]) -> None:
         elif kind == "-c":
             exec(compile(target, "<string>", "exec", dont_inherit=True), main)
         else:
-            path = os.path.join(request["cwd"], target) if sys.version_info >= (3, 9) else target
+            path = os.path.join(work["process"]["cwd"], target) if sys.version_info >= (3, 9) else target
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             main.update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
@@ -115,7 +117,7 @@ def run(request: dict[str, Any], steps: list[Step]) -> None:
         _report_from(error.__traceback__ and error.__traceback__.tb_next)
         raise
     finally:
-        if request["is_launcher"] and isinstance(code, int):
+        if work["process"]["is_launcher"] and isinstance(code, int):
             _launchers_code = code
 
 
@@ -127,21 +129,21 @@ def end_launcher() -> None:
         os._exit(_launchers_code)
 
 
-def _become(request: dict[str, Any]) -> None:
+def _become(work: Work) -> None:
     os.environ.clear()
-    os.environ.update(request["env"])
-    os.umask(request["umask"])
-    for number in request["ignored"]:
+    os.environ.update(work["env"])
+    os.umask(work["umask"])
+    for number in work["ignored"]:
         signal.signal(number, signal.SIG_IGN)
-    sys.argv[:] = request["argv"]
+    sys.argv[:] = work["argv"]
     if hasattr(sys, "orig_argv"):
-        sys.orig_argv[:] = os.fsdecode(request["command"]).split("\0")[:-1]
+        sys.orig_argv[:] = os.fsdecode(work["command"]).split("\0")[:-1]
 
 
-def _customize(request: dict[str, Any]) -> None:
+def _customize(work: Work) -> None:
     """Run Spin's sitecustomize, and through it the user's. Like the interpreter, do so without the script's folder."""
-    script_folder = sys.path[: len(sys.path) - len(request["path"])]
-    sys.path[:] = [_HOOK_FOLDER, *request["path"]]
+    script_folder = sys.path[: len(sys.path) - len(work["path"])]
+    sys.path[:] = [_HOOK_FOLDER, *work["path"]]
     del sys.modules["sitecustomize"]
     sys.modules["site"].execsitecustomize()
     sys.path[:0] = script_folder
