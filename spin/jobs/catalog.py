@@ -16,6 +16,7 @@ from spin.jobs.outages import help_once
 from spin.jobs.recent import RecentJobs
 from spin.jobs.troubles import warn_of_troubles
 from spin.transport.context import Context
+from spin_agent.shared import saves
 from spin_agent.shared.jobs import Report, Spec, may_rejoin, sweep_of, trial_id
 from spin_agent.shared.operations.jobs import Listing, Search, list_jobs
 
@@ -80,6 +81,11 @@ class Catalog:
     def is_placed(self, job: str) -> bool:
         """Whether it is a job that has its nodes."""
         return job not in self.sweeps or bool(self._reports[job])
+
+    def has_kept_saves(self, job: str) -> bool:
+        """Whether it looked after its checkpoint paths itself, rather than leave them to a job beside it."""
+        newest = saves.newest(report["saves"] for report in self._reports[job].values())
+        return newest is not None and not newest.get("kept_by_another")
 
     def read_trials(self, sweep: str, only: int | None = None) -> Trials:
         from spin_agent.shared.operations.sweeps import read_trials

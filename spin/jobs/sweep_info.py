@@ -50,7 +50,7 @@ class SweepView:
         return all(one["lacks"] == "quorum" for one in self.summaries.values())
 
     @property
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         """After a stop, the ledger may never hear of the end on nodes that are down."""
         if self.best["at_rest"] or not self.is_stopped or any(one["runs_here"] for one in self.summaries.values()):
             return self.best["at_rest"]
@@ -64,18 +64,19 @@ class SweepView:
     def _of_sweep(self, info: JobInfo) -> JobInfo:
         best, counts = self.best, self.best["counts"]
         waiting = best["total"] - sum(counts.values())
+        unrecorded = counts.get("running", 0) if self.is_over else 0  # stopped, with no majority left to say so
         progress = SweepProgress(
             total=best["total"],
             queued=0 if self.is_stopped else waiting,
-            running=counts.get("running", 0),
+            running=counts.get("running", 0) - unrecorded,
             succeeded=counts.get("succeeded", 0),
             failed=counts.get("failed", 0),
-            stopped=counts.get("stopped", 0) + (waiting if self.is_stopped else 0),
+            stopped=counts.get("stopped", 0) + unrecorded + (waiting if self.is_stopped else 0),
             stopped_early=counts.get("cut", 0),
             paused=None if self.is_stopped or not waiting else best["paused"],
             excluded=best["excluded"],
             first_failure=self._first_failure(),
-            warning=(None if self._is_over else self._obstacle()) or self._missing_metric(),
+            warning=(None if self.is_over else self._obstacle()) or self._missing_metric(),
         )
         busy = {name for run in best["running"] for name in run["nodes"]}
         nodes = [
@@ -85,7 +86,7 @@ class SweepView:
             for rank, name in enumerate(self.spec["members"])
         ]
         info = dataclasses.replace(info, sweep=progress, nodes=nodes, exit_code=None, ended=None)
-        if not self._is_over:
+        if not self.is_over:
             return dataclasses.replace(info, state="running" if waiting < best["total"] else "queued")
         state: JobState = "paused" if progress.paused else "failed" if progress.failed else "succeeded"
         info = self._ended(
@@ -134,9 +135,7 @@ class SweepView:
             ]
             cause = Cause(node, "setup", error, None, "start", None, [])
             return dataclasses.replace(self._ended(info, "failed", 125), nodes=nodes, cause=cause)
-        return (
-            self._ended(info, "stopped", STOPPED_EXIT_CODE) if self.is_stopped and self._is_over and not run else info
-        )
+        return self._ended(info, "stopped", STOPPED_EXIT_CODE) if self.is_stopped and self.is_over and not run else info
 
     def _why_no_record(self, run: TrialRecord) -> str | None:
         """Only its own first node can say that it is missing, since another's answer may be the later one."""

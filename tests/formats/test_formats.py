@@ -74,7 +74,8 @@ def test_a_sweep_and_a_jobs_checkpoints_open(stored):
     ]
     assert "loss=2" in stored.spin("logs", "grid.2").stdout
     resumed = stored.spin("run", "--from", "saved", "--nodes", "1", "--", "cat", "saves/0", "saves/1")
-    assert resumed.stdout.endswith("[node1] shard 0\n[node1] shard 1\n")
+    printed = [line for line in resumed.stdout.splitlines() if not line.startswith("[node1] spin: ")]
+    assert printed == ["[node1] shard 0", "[node1] shard 1"]
 
 
 def test_a_workspace_still_knows_what_spin_wrote_and_set_up(stored):

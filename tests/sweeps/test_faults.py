@@ -1,6 +1,7 @@
 """Sweeps on real SSH hosts, with the controller's cable out, agents killed and nodes losing power."""
 
 import collections
+import sys
 
 import pytest
 
@@ -104,7 +105,11 @@ def test_a_sweep_without_its_majority_says_so_and_another_runs_the_rest(own_worl
     wait_until(lambda: "it waits for node0;" in world.spin("jobs", "s").stdout, "the lack to be named")
     rest = ["--name", "rest", "--rest-of", "s", "--", "echo", "val_loss={x}"]
     assert "Stop it first" in world.spin("sweep", *rest, code=2).stderr
-    assert world.json("stop", "s")["state"] == "stopped" and not world.job_processes()
+    stopped = world.json("stop", "s")
+    assert stopped["state"] == "stopped" and not world.job_processes()
+    assert (stopped["sweep"]["running"], stopped["sweep"]["stopped"]) == (0, 5)
+    states = "import spin; print(*{one.state for one in spin.SyncSet.load('myset').job('s').trials().trials})"
+    assert world.program([sys.executable, "-c", states]).stdout == "stopped\n"
     assert [trial["metrics"]["val_loss"] for trial in world.json("sweep", *rest)["trials"]] == [0, 1, 2, 3, 4]
     world.cluster.boot("node0")
     world.spin("wait", "s", code=130)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Iterable, TypedDict
 
-# The `problem` of a job that leaves its checkpoint paths alone.
-KEPT_BY_ANOTHER = "another running job keeps the same checkpoint paths; if this one saves there, use --isolate"
-
 
 class Saves(TypedDict):
     """The last safe save, as one member knows it."""
@@ -21,6 +18,7 @@ class Saves(TypedDict):
     problem: str | None  # why newer saves are not safe
     conflicts: list[str]  # some of the paths of which each node keeps its own version
     merged: bool  # the job has ended, and its last ranks all hold the same files
+    kept_by_another: bool  # another job keeps the same paths, so this one leaves them alone
 
 
 def newest(summaries: Iterable[Saves | None]) -> Saves | None:

@@ -3,14 +3,7 @@
 The first user copies it in from the frozen base. The last removes what is still as it was, so the outputs stay, and
 with them any source file that the job has changed. The users are the job on each node that shares the disk, the other
 tasks of its command, and visitors such as `shell`; each has a file in `<folder>.users/`.
-
-The folder's record says how far that has got:
-
-    base         the frozen base. A folder that an earlier release made has none, and keeps its code for good
-    has_code     whether the code is in the folder
-    deleted      the files that a job has deleted, which do not come back
-    copying      the files that are on their way in. If it stays, they may be partial
-    signatures   of the files as they were copied in, to tell one that a power cut tore from one that the job wrote
+A `FolderRecord` says how far that has got.
 """
 
 from __future__ import annotations
@@ -21,7 +14,7 @@ import fnmatch
 import os
 import stat
 import time
-from typing import Any, ContextManager, Iterator
+from typing import ContextManager, Iterator, Sequence
 
 from spin_agent.shared import manifest, records
 from spin_agent.shared.jobs import Spec
@@ -29,7 +22,7 @@ from spin_agent.sync.disk_scan import TORN, DiskScan, remove_tree
 from spin_agent.sync.frozen import Base
 from spin_agent.sync.ledger import EMPTY
 from spin_agent.sync.lock import locked
-from spin_agent.sync.workspace import Workspace
+from spin_agent.sync.workspace import FolderRecord, Workspace
 from spin_agent.system import processes
 
 STILL_THERE = "its copy of the code could not be removed"
@@ -89,7 +82,7 @@ class JobCode:
                 base = self._workspace.frozen.base(record["base"])
                 paths = record["copying"] or lacking(base, self.folder, record["deleted"])
                 self.write({**record, "copying": paths})
-                self.write({**record, **self.copy_in(base, paths, self.folder)})
+                self.write(self.copy_in(record, paths, self.folder))
 
     def leave(self, user: str) -> None:
         if not os.path.exists(f"{self._users}/{user}"):
@@ -124,7 +117,7 @@ class JobCode:
             if record := self._read():
                 base = self._workspace.frozen.base(record["base"])
                 if torn := self._workspace.torn(self._name, base.files):
-                    signatures = self.copy_in(base, torn, self.folder)["signatures"]
+                    signatures = self.copy_in(record, torn, self.folder)["signatures"]
                     self.write({**record, "signatures": {**record.get("signatures", {}), **signatures}})
 
     def has_away(self, pattern: str) -> bool:
@@ -140,23 +133,24 @@ class JobCode:
         os.makedirs(self._users, exist_ok=True)
         open(f"{self._users}/{user}", "w").close()
 
-    def copy_in(self, base: Base, paths: list[str], folder: str) -> dict[str, Any]:
-        """Return what that changes in the record."""
-        signatures = {}
+    def copy_in(self, record: FolderRecord, paths: list[str], folder: str) -> FolderRecord:
+        """Return the record as it is afterwards."""
+        base = self._workspace.frozen.base(record["base"])
+        signatures: dict[str, Sequence[int]] = {}
         for path, status in self._workspace.frozen.copy_out(base, paths, folder).items():
             is_racy = status.st_mtime_ns % _SECOND == 0 and time.time_ns() - status.st_mtime_ns < manifest.RACY_NS
             if not is_racy and base.is_as_pushed(path):
                 signatures[path] = manifest.signature(status)
-        return {"has_code": True, "copying": [], "signatures": signatures, "boots": [processes.boot_id()]}
+        return {**record, "has_code": True, "copying": [], "signatures": signatures, "boots": [processes.boot_id()]}
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: FolderRecord) -> None:
         records.write_record(f"{self.folder}.json", {**record, "format": _FORMAT})
 
-    def _read(self) -> dict[str, Any] | None:
-        record: dict[str, Any] | None = records.read_record(f"{self.folder}.json")
+    def _read(self) -> FolderRecord | None:
+        record: FolderRecord | None = records.read_record(f"{self.folder}.json")
         return record if record and "base" in record else None
 
-    def _remove_code(self, record: dict[str, Any]) -> None:
+    def _remove_code(self, record: FolderRecord) -> None:
         spare = record["copying"]
         if record["has_code"]:
             base = self._workspace.frozen.base(record["base"])
@@ -197,7 +191,7 @@ def folder_of_holder(holder: str) -> str | None:
     return holder[len(_HOLDER) :] if holder.startswith(_HOLDER) else None
 
 
-def new_record(base: Base, shared: list[str], members: list[str]) -> dict[str, Any]:
+def new_record(base: Base, shared: list[str], members: list[str]) -> FolderRecord:
     return {"base": base.name, "has_code": False, "deleted": [], "copying": [], "shared": shared, "members": members}
 
 

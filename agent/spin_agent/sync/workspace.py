@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
+from typing import ContextManager, Iterable, Iterator, Sequence, TypedDict
 
 from spin_agent.shared import manifest, records
 from spin_agent.shared.errors import AgentError
@@ -24,6 +24,22 @@ from spin_agent.sync.ledger import EMPTY, Ledger, LedgerFile
 from spin_agent.sync.lock import is_held, locked
 
 _NAMED_FILES = 3
+
+
+class FolderRecord(TypedDict, total=False):
+    """What is stored beside an isolated job's folder."""
+
+    shared: list[str]
+    members: list[str]
+    base: str  # the frozen code
+    has_code: bool  # whether the code is in the folder
+    deleted: list[str]  # the files that a job has deleted, which do not come back
+    copying: list[str]  # the files that are on their way in. If it stays, they may be partial
+    signatures: dict[str, Sequence[int]]  # as copied in, to tell a file that a power cut tore from one that a job wrote
+    boots: list[str]  # those in which the signatures hold
+    # Format 1 has these instead of a base, and its folder keeps the code for good.
+    files: dict[str, Sequence[object]]
+    relinked: dict[str, Sequence[object]]
 
 
 class Workspace:
@@ -113,9 +129,9 @@ class Workspace:
             boots=record.get("boots", []),
         )
 
-    def began_with(self, record: Mapping[str, Any]) -> tuple[Manifest, Manifest]:
+    def began_with(self, record: FolderRecord) -> tuple[Manifest, Manifest]:
         """From the record of a job's folder: the pushed files, and the links that were rewritten."""
-        if "base" not in record:  # an earlier release listed them in each record
+        if "base" not in record:
             return manifest.load(record["files"]), manifest.load(record.get("relinked", {}))
         base = self.frozen.base(record["base"])
         return base.pushed, base.relinked

@@ -18,7 +18,6 @@ from spin.transport.context import Context
 from spin_agent.shared import manifest
 from spin_agent.shared.jobs import own_folder
 from spin_agent.shared.operations import resume
-from spin_agent.shared.saves import KEPT_BY_ANOTHER
 
 
 @contextlib.contextmanager
@@ -104,7 +103,7 @@ def _last_writer(catalog: Catalog, paths: Sequence[str]) -> JobInfo | None:
         overlaps = any(manifest.is_within(one, kept) for one in paths) or any(
             manifest.is_within(one, paths) for one in kept
         )
-        if overlaps and (job.saves.problem != KEPT_BY_ANOTHER if job.saves else job.state == "unknown"):
+        if overlaps and (catalog.has_kept_saves(job.id) if job.saves else job.state == "unknown"):
             return job
     return None
 

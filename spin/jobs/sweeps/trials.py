@@ -41,9 +41,11 @@ def trials_of(catalog: Catalog, sweep: str) -> SweepTrials:
     found = catalog.read_trials(sweep)
     factors, rule = found["factors"], found["halving"]
     records = {record["index"]: record for record in found["trials"]}
-    idle: TrialState = "stopped" if catalog.sweeps[sweep].is_stopped else "queued"
+    view = catalog.sweeps[sweep]
+    idle: TrialState = "stopped" if view.is_stopped else "queued"
+    unended: TrialState = "stopped" if view.is_stopped and view.is_over else "running"
     trials = [
-        _trial(sweep, records[index], params) if index in records else Trial(index, params, idle)
+        _trial(sweep, records[index], params, unended) if index in records else Trial(index, params, idle)
         for index in range(count_trials(factors))
         for params in [parameters_of(factors, index)]
     ]
@@ -52,11 +54,11 @@ def trials_of(catalog: Catalog, sweep: str) -> SweepTrials:
     return SweepTrials(sweep, catalog.specs[sweep]["name"], names, trials, metric, maximize)
 
 
-def _trial(sweep: str, record: TrialRecord, params: dict[str, str]) -> Trial:
+def _trial(sweep: str, record: TrialRecord, params: dict[str, str], unended: TrialState) -> Trial:
     index, ending = record["index"], record["ending"]
     job, nodes = trial_id(sweep, index, record["run"]), tuple(record["nodes"])
     if ending is None:
-        return Trial(index, params, "running", job=job, nodes=nodes, started=record["started"])
+        return Trial(index, params, unended, job=job, nodes=nodes, started=record["started"])
     return Trial(
         index,
         params,

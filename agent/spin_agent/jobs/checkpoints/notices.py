@@ -21,6 +21,7 @@ _NOTHING = Saves(
     problem=None,
     conflicts=[],
     merged=False,
+    kept_by_another=False,
 )
 
 
@@ -71,12 +72,12 @@ class Notices:
             conflicts=saved.conflicts()[:_NAMED_CONFLICTS],
         )
 
-    def problem(self, turn: int, text: str | None) -> None:
+    def problem(self, turn: int, text: str | None, kept_by_another: bool = False) -> None:
         """The log gets a line when a problem begins and when it ends, not whenever its figures change."""
         had_one = bool(self.summary and self.summary["problem"])
         if bool(text) != had_one:
             self.say(f"new saves are not safe: {text}" if text else "saves are safe again")
-        self.update(turn, problem=text)
+        self.update(turn, problem=text, kept_by_another=kept_by_another)
 
     def conflicts(self, merged: Generation) -> Generation:
         """Tell of each conflict once, also if it recurs under the name of every save."""

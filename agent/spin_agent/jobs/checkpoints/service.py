@@ -22,7 +22,7 @@ from spin_agent.shared.errors import AgentError
 from spin_agent.shared.frames import Frame
 from spin_agent.shared.jobs import AttemptPlan, Contact, Spec, Verdict
 from spin_agent.shared.rpc import in_background
-from spin_agent.shared.saves import KEPT_BY_ANOTHER, Saves
+from spin_agent.shared.saves import Saves
 
 _TICK = 0.02
 _PING = 1.0
@@ -57,7 +57,7 @@ class Checkpoints:
 
     @property
     def _is_kept_by_another(self) -> bool:
-        return bool(self.notices.summary and self.notices.summary["problem"] == KEPT_BY_ANOTHER)
+        return bool(self.notices.summary and self.notices.summary.get("kept_by_another"))
 
     def check_paths(self) -> None:
         self._member.resolve_paths().refuse_stray_links()
@@ -171,7 +171,8 @@ class Checkpoints:
         except AgentError as error:
             if error.code != IN_USE or not self._spec["checkpoints_optional"]:
                 raise
-            self.notices.problem(turn, KEPT_BY_ANOTHER)
+            problem = "another running job keeps the same checkpoint paths; if this one saves there, use --isolate"
+            self.notices.problem(turn, problem, kept_by_another=True)
         while errors := self._tell_restored(ranks, turn):
             ranks = errors  # a rank that stays silent halts the attempt
             check()

@@ -13,7 +13,7 @@ import signal
 import struct
 import subprocess
 import sys
-from typing import Any, Callable, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.jobs.metrics.reading import Reading, final_values, known
@@ -33,7 +33,7 @@ class Query(NamedTuple):
     names: Sequence[str] | None = ()  # the series whose points are wanted; None for all
     tail: int | None = None  # only so many of the latest points
     most: int | None = None  # only so many points, evenly spread
-    known: dict[str, Any] | None = None  # by name, the [edition, count] that the asker has already
+    known: Mapping[str, tuple[str, int]] | None = None  # by name, the edition and count that the asker has already
     hurry: bool = False  # rather than read much, answer from the end of the log
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Mapping
 
 from spin_agent.jobs.folder import JobFolder
 from spin_agent.shared.errors import AgentError
@@ -25,7 +25,7 @@ class MetricsService:
         names: list[str] | None,
         tail: int | None = None,
         most: int | None = None,
-        known: dict[str, Any] | None = None,
+        known: Mapping[str, tuple[str, int]] | None = None,
         hurry: bool = False,
     ) -> metrics.Metrics:
         from spin_agent.jobs.metrics.queries import Query, ask  # here, since its expressions take long to compile

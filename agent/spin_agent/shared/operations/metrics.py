@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Mapping, TypedDict
 
 from spin_agent.shared.operations import operation
 
@@ -23,7 +23,7 @@ def read_metrics(
     names: list[str] | None,
     tail: int | None = None,
     most: int | None = None,
-    known: dict[str, Any] | None = None,
+    known: Mapping[str, tuple[str, int]] | None = None,
     hurry: bool = False,
 ) -> Metrics:
     """The last value of each metric, and the points of those in `names`; None is all.
