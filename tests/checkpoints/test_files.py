@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from spin_agent.jobs.checkpoints import formats, inotify
+from spin_agent.jobs.checkpoints import formats, inotify, watcher
 from spin_agent.jobs.checkpoints.capture import capture
 from spin_agent.jobs.checkpoints.generation import File, Generation
 from spin_agent.jobs.checkpoints.installation import Installation
@@ -75,6 +75,23 @@ def test_a_file_counts_once_it_is_closed(node):
     assert node.do("f = write('step-1/a.pt', b'\\0')")["unfinished"] == "out/ckpt/step-1/a.pt"
     activity = node.do("f.close()")
     assert (activity["unfinished"], activity["writes"]) == (None, {"out/ckpt//step-#/a.pt": 1})
+
+
+@pytest.mark.parametrize("node", ["inotify"], indirect=True)
+def test_a_writer_that_proc_does_not_show_is_waited_for_and_counted_once(node):
+    node.do("write('a.pt', b'\\0' * 100).close()")
+    with (node.folder / "out/ckpt/a.pt").open("wb", buffering=0) as file:  # by this process, which is not the job's
+        assert [node.look()["unfinished"] for _ in range(2)] == ["out/ckpt/a.pt"] * 2
+        file.write(b"\0" * 100)
+    assert (node.look()["unfinished"], *node.look()["writes"].values()) == (None, 2)
+
+
+@pytest.mark.parametrize("node", ["inotify"], indirect=True)
+def test_a_change_that_no_close_follows_does_not_hold_saves_up_for_ever(node, monkeypatch):
+    node.do("write('a.pt', b'\\0' * 100).close()")
+    assert node.do("os.truncate('out/ckpt/a.pt', 200)")["unfinished"]
+    monkeypatch.setattr(watcher, "_CLOSE_DUE", 0.0)
+    assert node.look()["unfinished"] is None
 
 
 def test_a_file_that_a_death_closes_is_not_finished(node):

@@ -28,6 +28,7 @@ _BETWEEN_LOOKS = 0.02
 _IDLE = 1.0
 _SCANNING_SHARE = 0.005  # of one core, when there is no inotify
 _AT_REST = 2.0  # seconds without a change, after which a file is taken to be closed where there is no /proc
+_CLOSE_DUE = 10.0  # seconds for which inotify's report of a close is awaited; none follows a `truncate` by name
 
 
 def stamp(status: os.stat_result) -> tuple[int, int]:
@@ -51,6 +52,7 @@ class Watcher:
         self._folders: set[str] = set()
         self._emptied: set[str] = set()  # folders from which a file has been removed
         self._closed: dict[str, bool] = {}  # files to examine, and whether each was renamed into place
+        self._written_at: dict[str, float] = {}  # the open files whose writes inotify has reported
         self._unsure = False  # some open files were found by a scan, and may have been closed before it
         self._checked_at = self._scan_at = 0.0
         self._inotify: inotify.Inotify | None = None
@@ -177,6 +179,7 @@ class Watcher:
             return
         if not mask & inotify.CLOSE_WRITE:
             self.writes.modified(path, now)
+            self._written_at[path] = now
         if mask & (inotify.CLOSE_WRITE | inotify.MOVED_TO):
             self._close(path, bool(mask & inotify.MOVED_TO), now)
         elif mask & inotify.CREATE:  # nothing closes a link
@@ -192,6 +195,7 @@ class Watcher:
             self.files.pop(path, None)
 
     def _close(self, path: str, is_renamed: bool, now: float) -> None:
+        self._written_at.pop(path, None)
         if path in self.writes.open or path in self.writes.logs:
             self.writes.closed(path, now)
             self._closed[path] = is_renamed
@@ -200,6 +204,7 @@ class Watcher:
         self.files.pop(path, None)
         self._emptied.update(ancestors(path))
         self._closed.pop(path, None)
+        self._written_at.pop(path, None)
         self.writes.removed(path, now)
 
     def _examine(self, has_died: bool, now: float) -> None:
@@ -225,8 +230,12 @@ class Watcher:
                 with contextlib.suppress(OSError):
                     is_appending = bool(really_open and really_open[place])
                     self.writes.held_open(path, formats.inspect(place)[0], is_appending, idle, now)
-            elif before and stamp(before) == stamp(status):
+            elif before and stamp(before) == stamp(status) and not self._awaits_close(path, now):
                 self._close(path, False, now)
+
+    def _awaits_close(self, path: str, now: float) -> bool:
+        """/proc misses a writer outside the job or in a container. Closing its file early would count it twice."""
+        return self._inotify is not None and path in self._written_at and now < self._written_at[path] + _CLOSE_DUE
 
     # Folders.
 
