@@ -94,6 +94,13 @@ def test_a_change_that_no_close_follows_does_not_hold_saves_up_for_ever(node, mo
     assert node.look()["unfinished"] is None
 
 
+@pytest.mark.parametrize("how", ["os.rename('out/ckpt/tmp', 'out/ckpt/step-1')", "os.rename('out/ckpt/tmp', 'step-1')"])
+def test_a_file_whose_folder_is_renamed_before_it_was_looked_at_leaves_no_count(node, how):
+    node.do("os.makedirs('out/ckpt/tmp')")
+    writes = node.do(f"write('tmp/rank0.pt', b'\\0').close(); {how}")["writes"]
+    assert writes == ({"out/ckpt//step-#/rank0.pt": 1} if "ckpt/step" in how else {})
+
+
 def test_a_file_that_a_death_closes_is_not_finished(node):
     node.do("f = write('a.pt', b'\\0')")
     node.do("os._exit(1)")

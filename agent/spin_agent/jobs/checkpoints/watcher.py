@@ -243,7 +243,7 @@ class Watcher:
         known, self._folders = self._folders, set() if below is None else self._folders
         found = self._tree.scan(below, self._enter)
         if below is None:
-            for path in self.files.keys() - found.keys():
+            for path in self._known() - found.keys():
                 self._remove(path, now)
             self.moves += [(folder, None) for folder in sorted(known & self._emptied - self._folders)]
         for path, status in found.items():
@@ -254,6 +254,10 @@ class Watcher:
                     self._close(path, True, now)
                 self._unsure = self._unsure or path in self.writes.open
 
+    def _known(self) -> set[str]:
+        """A file is in `files` only once all the events that were read with its own have been dealt with."""
+        return {*self.files, *self.writes.open, *self._closed}
+
     def _enter(self, folder: str) -> None:
         self._folders.add(folder)
         self._watch(self._tree.locate(folder))
@@ -261,7 +265,7 @@ class Watcher:
     def _leave(self, folder: str, now: float) -> None:
         self._folders.discard(folder)
         self.writes.changes += 1
-        for path in [path for path in (*self.files, *self.writes.open) if path.startswith(f"{folder}/")]:
+        for path in sorted(path for path in self._known() if path.startswith(f"{folder}/")):
             self._remove(path, now)
         self._emptied.discard(folder)
 
