@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.warm.support import await_parents
+from tests.agent.worker.warm.support import await_parents
 
 from .. import peers, trees
 from ..lab import FAR, PROGRAMS, Lab

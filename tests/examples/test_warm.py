@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
+from tests.agent.worker.warm.support import cold_and_warm
 from tests.examples.nodes import EXAMPLES
-from tests.warm.support import cold_and_warm
 
 
 def tensors(saved):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.warm.support import cold_and_warm, parents
+from tests.agent.worker.warm.support import cold_and_warm, parents
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 

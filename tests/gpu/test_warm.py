@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.agent.worker.warm.support import cold_and_warm, parents
 from tests.gpu.card import holders
 from tests.jobs.support import lines_of
-from tests.warm.support import cold_and_warm, parents
 
 pytestmark = pytest.mark.gpu
 

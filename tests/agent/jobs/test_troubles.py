@@ -21,7 +21,7 @@ from spin_agent.shared import rpc
 from spin_agent.shared.errors import AgentError
 from spin_agent.shared.paths import NodePaths
 from spin_agent.system import limits
-from tests.agent.jobs.simulation import Simulation
+from tests.agent.jobs.supervise.simulation import Simulation
 from tests.cluster import LocalCluster, wait_until
 from tests.cluster.machine import HOME
 from tests.jobs.support import SLEEP, Gate, await_text, job_folder, sh, start

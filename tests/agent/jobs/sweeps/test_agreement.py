@@ -3,7 +3,7 @@
 import pytest
 
 from spin_agent.jobs.sweeps.ledger import MOST_LOSSES
-from tests.sweeps.simulation import TIMING, World
+from tests.agent.jobs.sweeps.simulation import TIMING, World
 
 
 def storm(seed, timing=TIMING):

@@ -1,4 +1,6 @@
-"""A plugin that gives every test's jobs warm starts: `python -m pytest -p tests.warm.everywhere tests/jobs`.
+"""A plugin that gives every test's jobs warm starts.
+
+    python -m pytest -p tests.agent.worker.warm.everywhere tests/jobs
 
 Tests that share a cluster share its parents, so after the first few most Pythons are forks.
 """

@@ -6,8 +6,8 @@ import pytest
 
 from spin_agent.jobs.run.ranks import recorder
 from spin_agent.shared.ranks.evidence import Clock
-from tests.agent.ranks.simulated import Job, at, calling
-from tests.agent.ranks.test_hangs import MESH, blamed
+from tests.agent.shared.ranks.simulated import Job, at, calling
+from tests.agent.shared.ranks.test_hangs import MESH, blamed
 
 
 def profiled(job, slow):

@@ -11,8 +11,8 @@ import pytest
 from spin_agent.jobs.warm import parents
 from spin_agent.jobs.warm.pool import MOST_PARENTS
 from spin_agent.jobs.warm.programs import parse
+from tests.agent.worker.warm.conftest import LIBRARY, PROBE, Environment
 from tests.cluster import wait_until
-from tests.warm.conftest import LIBRARY, PROBE, Environment
 
 PYTHON = ("python", "probe.py")
 AS_IF_A_GPU = "import sys; sys.modules.get('_spin_worker.warm.guards', sys).GPU_DEVICES = ('/dev/zero',)"

@@ -17,7 +17,7 @@ from spin_agent.jobs.supervise.heartbeats import Heartbeats
 from spin_agent.jobs.troubles import Troubles
 from spin_agent.links.peers import Credentials
 from spin_agent.shared.jobs import AttemptPlan
-from tests.agent.jobs.simulation import Simulation
+from tests.agent.jobs.supervise.simulation import Simulation
 from tests.cluster import LocalCluster, wait_until
 from tests.world import SPINCTL
 

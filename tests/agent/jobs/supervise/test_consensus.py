@@ -3,7 +3,7 @@
 import pytest
 
 from spin_agent.shared import verdict
-from tests.agent.jobs.simulation import FOR_EVER, GRACE, LOST_AFTER, TICK, Simulation
+from tests.agent.jobs.supervise.simulation import FOR_EVER, GRACE, LOST_AFTER, TICK, Simulation
 
 SEEDS = range(20)
 

@@ -1,6 +1,6 @@
 import signal
 
-from tests.warm.conftest import PROBE
+from tests.agent.worker.warm.conftest import PROBE
 
 FOREVER = "import signal, sys; signal.signal(15, lambda *_: sys.exit('last words')); print('waiting'); signal.pause()"
 

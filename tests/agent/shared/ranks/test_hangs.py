@@ -12,7 +12,7 @@ from spin_agent.shared.jobs import fault, outcome
 from spin_agent.shared.ranks.findings import judge
 from spin_agent.shared.ranks.wording import fold
 from spin_agent.worker.reporter import _as_ranges
-from tests.agent.ranks.simulated import PROJECT, TORCH, Job, at, calling
+from tests.agent.shared.ranks.simulated import PROJECT, TORCH, Job, at, calling
 
 MESH = {"shard-0": range(2), "shard-1": range(2, 4), "copy-0": range(0, 4, 2), "copy-1": range(1, 4, 2)}
 RULES = {"keep_going": False, "stall_timeout": 5, "hang_timeout": 5, "members": ["node0", "node1"]}

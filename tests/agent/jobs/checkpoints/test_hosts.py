@@ -7,7 +7,17 @@ import signal
 
 import pytest
 
-from tests.checkpoints.saving import await_safe, command, files, finish, go_on, saves, starts, steps_in, with_saver
+from tests.agent.jobs.checkpoints.saving import (
+    await_safe,
+    command,
+    files,
+    finish,
+    go_on,
+    saves,
+    starts,
+    steps_in,
+    with_saver,
+)
 from tests.cluster import CONTROLLER, wait_until
 
 pytestmark = pytest.mark.slow

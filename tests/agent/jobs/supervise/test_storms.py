@@ -9,7 +9,7 @@ from spin_agent.jobs.supervise import election, quorum
 from spin_agent.jobs.supervise.consensus import Consensus
 from spin_agent.jobs.supervise.view import View
 from spin_agent.shared import verdict
-from tests.agent.jobs.simulation import CONTROLLER, FOR_EVER, LOST_AFTER, Simulation
+from tests.agent.jobs.supervise.simulation import CONTROLLER, FOR_EVER, LOST_AFTER, Simulation
 
 QUICK, MANY = range(12), range(12, 12 + int(os.environ.get("SPIN_TEST_STORMS", 200)))
 SEEDS = pytest.mark.parametrize("seeds", [QUICK, pytest.param(MANY, marks=pytest.mark.slow)], ids=["quick", "many"])

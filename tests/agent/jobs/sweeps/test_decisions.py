@@ -8,7 +8,7 @@ import pytest
 from spin_agent.jobs.sweeps import halving, planner
 from spin_agent.jobs.sweeps.ledger import MOST_LOSSES, Ledger
 from spin_agent.jobs.sweeps.shares import Want, capacities
-from tests.sweeps.simulation import ending
+from tests.agent.jobs.sweeps.simulation import ending
 
 
 class Sweep:

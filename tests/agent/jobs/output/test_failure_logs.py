@@ -6,7 +6,7 @@ from spin_agent.jobs.output.diagnosis import diagnose, is_ending_workers
 from spin_agent.jobs.run.failures import last_words
 from spin_agent.shared import verdict
 from spin_agent.shared.jobs import fault, outcome
-from tests.agent.jobs.failure_logs import CASES, PROJECT, TIMEOUT, frames, logged, marked, under_torchrun
+from tests.agent.jobs.output.failure_logs import CASES, PROJECT, TIMEOUT, frames, logged, marked, under_torchrun
 
 GLOO = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4100\n"
 

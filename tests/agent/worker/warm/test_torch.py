@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.agent.worker.warm.support import await_parents, parents
 from tests.cluster import NamespaceCluster, wait_until
 from tests.conftest import require
-from tests.warm.support import await_parents, parents
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.checkpoints.saving import (
+from tests.agent.jobs.checkpoints.saving import (
     await_safe,
     command,
     files,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.warm.support import await_parents, parents
+from tests.agent.worker.warm.support import await_parents, parents
 
 # A package that shows where and how it was imported.
 LIBRARY = """

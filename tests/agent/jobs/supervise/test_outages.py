@@ -4,7 +4,7 @@ import pytest
 
 from spin_agent.jobs.supervise import restarts
 from spin_agent.shared import verdict
-from tests.agent.jobs.simulation import CONTROLLER, GRACE, LOST_AFTER, REJOIN_WITHIN, Simulation
+from tests.agent.jobs.supervise.simulation import CONTROLLER, GRACE, LOST_AFTER, REJOIN_WITHIN, Simulation
 
 SILENCE_LIMIT = 100.0
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.agent.worker.warm.conftest import Environment
 from tests.cluster import wait_until
-from tests.warm.conftest import Environment
 
 OBSERVED = """
 exec 2>&1; ulimit -n 321; umask 027; trap '' USR1; mkdir -p sub; cd sub
