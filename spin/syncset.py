@@ -308,7 +308,7 @@ class SyncSet:
 
     def rest_of(self, sweep: str) -> Sequence[dict[str, str]]:
         """The parameters of the trials that a sweep has left undone or failed, as `rows` for another."""
-        from spin.jobs.sweeps.lookup import rest_of
+        from spin.jobs.sweeps.rest import rest_of
 
         return rest_of(self._context, sweep)
 

@@ -50,5 +50,15 @@ def warm_starts(monkeypatch, request):
         monkeypatch.setattr(request.module, "lines_of", lambda node, output: lines_of(node, _without_notes(output)))
 
 
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):  # under xdist, the summary is printed by another process
+        session.config.workeroutput["warm_runs"] = list(_warm_runs.items())
+
+
+def pytest_testnodedown(node):
+    counts = getattr(node, "workeroutput", {}).get("warm_runs", ())
+    _warm_runs.update(((node.gateway.id, parent), runs) for parent, runs in counts)
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"{sum(_warm_runs.values())} times, an attempt on a node found its parent ready")
