@@ -38,6 +38,7 @@ def main():
         print(report.listing(benchmarks))
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is taken down
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # after a script's `&`, commands would inherit it ignored
     results = report.Results(shrink=arguments.shrink)
     for benchmark in benchmarks:
         print(f"{benchmark.name} ... ", end="", file=sys.stderr, flush=True)
