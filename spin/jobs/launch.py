@@ -39,6 +39,8 @@ from spin_agent.shared.operations import start
 if TYPE_CHECKING:
     from spin.sync.push import PreparedPush
 
+_FOLLOWING = (start.CALLED_OFF, start.OUTDATED)
+
 
 @contextlib.contextmanager
 def as_start_errors() -> Iterator[None]:
@@ -190,8 +192,10 @@ class Launch:
         if assuming and start.OUTDATED in codes and None not in codes and not results.values:
             raise _Outdated("the nodes have changed")
         if failures:
-            own = [error for error, code in zip(failures, codes, strict=True) if code != start.CALLED_OFF]
-            raise combine(own or failures)
+            # To its peers, a node that is down looks like an outdated route.
+            own = [error for error, code in zip(failures, codes, strict=True) if code not in _FOLLOWING]
+            outdated = [error for error, code in zip(failures, codes, strict=True) if code == start.OUTDATED]
+            raise combine(own or outdated or failures)
         return self._members.require_ranks(results)
 
     def _report(self, replies: Mapping[Node, start.Accepted]) -> None:

@@ -61,6 +61,18 @@ def test_a_start_that_outlasts_the_first_request_for_its_output_loses_none(local
     assert lines_of("node0", local_world.spin("run", "--", "echo", "hi").stdout) == ["hi"]
 
 
+@pytest.mark.slow
+def test_a_node_that_was_cut_off_since_the_last_run_is_the_only_one_named(own_world):
+    world = own_world(2)
+    world.spin("run", "--all", "--push", "--", "true")
+    world.cluster.cut("node1")
+    errors = [
+        line for line in world.spin("run", "--all", "--", "true", code=125).stderr.splitlines() if "error" in line
+    ]
+    assert [line.split(": ")[1] for line in errors] == ["node1"]
+    world.cluster.heal("node1")
+
+
 def test_a_job_runs_once_when_what_was_remembered_is_outdated(own_world):
     world = own_world(2)
     world.write({"code": "1\n"})

@@ -263,6 +263,15 @@ def test_a_job_that_runs_in_the_workspace_is_named(local_world):
     assert f"node0: job {job} is running in this workspace" in said
 
 
+def test_several_such_jobs_are_named_once_for_all_nodes(local_world):
+    local_world.spin("push")
+    jobs = sorted(local_world.detach("--all", "--", "sleep", "600") for _ in range(3))
+    said = local_world.spin("push").stderr
+    for job in jobs:
+        local_world.spin("stop", job)
+    assert f"node[0-1]: each of the jobs {', '.join(jobs)} is running" in said
+
+
 def test_an_unreachable_node_stops_a_push_but_an_unreachable_spare_does_not(ssh_world):
     world = ssh_world
     closed_port = {"host": "node3:1", "name": "dead"}

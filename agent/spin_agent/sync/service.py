@@ -183,4 +183,4 @@ def find_manifest(ledger: Ledger, snapshot: str, delta: sync.Delta | None, given
 
 
 def running_jobs(jobs_in: JobsIn, workspace: Workspace) -> list[str]:
-    return [job["id"] for job in jobs_in(workspace.root) if not job["isolated"]]
+    return sorted(job["id"] for job in jobs_in(workspace.root) if not job["isolated"])

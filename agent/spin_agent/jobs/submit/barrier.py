@@ -175,7 +175,8 @@ class Barrier:
                 if time.monotonic() >= deadline:
                     break
                 time.sleep(0.25)
-        raise self._lost(member, f"it did not answer {self._me} for {self.timeout:g} s before the job started")
+        waited = f" for {self.timeout:g} s" if self.timeout else ""
+        raise self._lost(member, f"it did not answer {self._me}{waited} before the job started")
 
     def give_up(self, verdict: Verdict, tell: bool) -> None:
         """With `tell`, call the others too: a member that is waiting for its GPUs reads no notices."""
