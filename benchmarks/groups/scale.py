@@ -16,7 +16,7 @@ LINES = 1000
 IDLE_MEMORY = at_most(30)
 FIRST_RUN = "first `run`, warm"  # it also tests the routes, and each node compiles and starts its fork server
 RUN = "`run`, warm"
-RUN_RATIO, RUN_SECONDS = ratio_at_most(5), at_most(4.5)  # either is enough, since the nodes share this machine's cores
+RUN_RATIO = ratio_at_most(5)
 EDIT = "one-line edit, warm"
 EDIT_AFTER_PAUSE = "one-line edit after a pause, warm"  # by then an agent has dropped a large ledger from its memory
 
@@ -44,7 +44,7 @@ def against_a_tenth(settings, visit, size, noun):
     for step in large[0].steps:
         ours, theirs = ([each.steps[step] for each in visits] for visits in (large, small))
         row = Row(f"{work}: {step}", "s", seconds(ours), against, seconds(theirs), RUN_RATIO if step == RUN else linear)
-        yield replace(row, target=RUN_SECONDS) if step == RUN and not row.met else row
+        yield row
         if step in (EDIT, EDIT_AFTER_PAUSE):
             rsync = seconds(each.rsync for each in large)
             yield replace(row, against="rsync", theirs=rsync, target=ratio_at_most(1) if step == EDIT else None)
