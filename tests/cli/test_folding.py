@@ -5,7 +5,7 @@ import pytest
 from spin.cli.folding import folded
 from spin.jobs.logs import LogBlock
 
-RECORDED = Path(__file__).parents[1] / "agent/jobs/torchrun_output"
+RECORDED = Path(__file__).parents[1] / "agent/jobs/output/torchrun_output"
 TRACEBACK = 'Traceback (most recent call last):\n  File "/{}/train.py", line 3, in <module>\n    step()\n{}\n'
 FRAMES = "frame #0: c10::Error::Error() + 0x96 (0x{0}1 in libc10.so)\nframe #1: clone + 0x43 (0x{0}2 in libc.so.6)\n"
 

@@ -7,7 +7,7 @@ from spin_agent.jobs.output.diagnosis import diagnose, is_ending_workers
 from spin_agent.jobs.output.endings import LONGEST_LINE, MOST_LINES
 from spin_agent.jobs.supervise import shapes
 
-RECORDED = sorted(Path(__file__).parents[1].joinpath("agent/jobs/torchrun_output").iterdir())
+RECORDED = sorted(Path(__file__).parents[1].joinpath("agent/jobs/output/torchrun_output").iterdir())
 SEEDS = [
     b"failed (exitcode: 1) local_rank: 0\r 50%\n",
     b"failed (exit\x1b[31mcode: -9) local_rank: 1\r\n  rank      : 3 (local_rank: 1)\n  exitcode  : -9\n",
