@@ -82,7 +82,7 @@ class JobCode:
                 base = self._workspace.frozen.base(record["base"])
                 paths = record["copying"] or lacking(base, self.folder, record["deleted"])
                 self.write({**record, "copying": paths})
-                self.write(self.copy_in(record, paths, self.folder))
+                self.write(self.copy_in(record, base, paths, self.folder))
 
     def leave(self, user: str) -> None:
         if not os.path.exists(f"{self._users}/{user}"):
@@ -117,7 +117,7 @@ class JobCode:
             if record := self._read():
                 base = self._workspace.frozen.base(record["base"])
                 if torn := self._workspace.torn(self._name, base.files):
-                    signatures = self.copy_in(record, torn, self.folder)["signatures"]
+                    signatures = self.copy_in(record, base, torn, self.folder)["signatures"]
                     self.write({**record, "signatures": {**record.get("signatures", {}), **signatures}})
 
     def has_away(self, pattern: str) -> bool:
@@ -133,9 +133,8 @@ class JobCode:
         os.makedirs(self._users, exist_ok=True)
         open(f"{self._users}/{user}", "w").close()
 
-    def copy_in(self, record: FolderRecord, paths: list[str], folder: str) -> FolderRecord:
+    def copy_in(self, record: FolderRecord, base: Base, paths: list[str], folder: str) -> FolderRecord:
         """Return the record as it is afterwards."""
-        base = self._workspace.frozen.base(record["base"])
         signatures: dict[str, Sequence[int]] = {}
         for path, status in self._workspace.frozen.copy_out(base, paths, folder).items():
             is_racy = status.st_mtime_ns % _SECOND == 0 and time.time_ns() - status.st_mtime_ns < manifest.RACY_NS

@@ -150,7 +150,7 @@ def _make(workspace: Workspace, spec: Spec, shared_folders: Sequence[str], node:
         _link_shared(workspace, spec, shared_folders, folder)
         record = job_code.new_record(base, spec["shared"], spec["members"])
         if not spec["waits"]:  # entering would do it, but with two more records to sync
-            record = code.copy_in(record, job_code.lacking(base, folder, []), folder)
+            record = code.copy_in(record, base, job_code.lacking(base, folder, []), folder)
         code.write(record)
         os.rename(folder, code.folder)
     finally:
